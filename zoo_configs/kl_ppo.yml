@@ -32,18 +32,18 @@ MountainCar-v0:
   gae_lambda: 0.98
   learning_rate: lin_2e-3
 
+# The policy hovers for a long while before it learns to stop its engines, and longer with gamma nearer 1.
 LunarLander-v3:
   policy: MlpPolicy
-  n_timesteps: !!float 5e5
+  n_timesteps: !!float 1e6
   n_envs: 16
   normalize: true
   n_steps: 256
   batch_size: 256
-  n_epochs: 8
+  n_epochs: 6
   learning_rate: lin_1e-3
-  gamma: 0.999
-  gae_lambda: 0.98
-  kl_target: 0.02
+  gamma: 0.995
+  gae_lambda: 0.97
 
 Pendulum-v1:
   policy: MlpPolicy

@@ -55,13 +55,14 @@ LunarLander-v3:
   n_timesteps: !!float 1e5
   temperature: 0.03
   prior: uniform
-  n_steps: 5
+  normalize: {norm_obs: true, norm_reward: false}
+  n_steps: 8
   batch_size: 128
-  target_update_interval: 250
-  learning_rate: lin_2e-3
+  target_update_interval: 125
+  learning_rate: lin_1e-3
   train_freq: 16
   gradient_steps: 8
-  gamma: 0.995
+  gamma: 0.99
   exploration_fraction: 0.1
   exploration_final_eps: 0.02
   policy_kwargs: "dict(net_arch=[128, 128])"
