@@ -15,7 +15,6 @@ from typing import Any
 from sb3_softrl import __version__, experiments
 from sb3_softrl.experiments.errors import ExperimentError
 from sb3_softrl.experiments.expressions import parse_option
-from sb3_softrl.experiments.signals import termination_signals
 from sb3_softrl.plugins import PluginError, get_algorithm, list_algorithms
 
 __all__ = ["main"]
@@ -82,15 +81,7 @@ def _plot(**options: Any) -> int:
 
 
 def _sweep(**options: Any) -> int:
-    # SIGTERM and SIGHUP unwind as Ctrl-C does, so that a cluster's checkpoints still come back.
-    previous = {
-        each: signal.signal(each, lambda number, frame: sys.exit(128 + number)) for each in termination_signals()
-    }
-    try:
-        outcomes = experiments.sweep(**options)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    outcomes = experiments.sweep(**options)
     failures = sum(outcome.error is not None for outcome in outcomes)
     print(*outcomes, f"{len(outcomes) - failures} of {len(outcomes)} runs finished, {failures} failed", sep="\n")
     return 1 if failures else 0

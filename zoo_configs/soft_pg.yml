@@ -1,4 +1,5 @@
 # SoftPG. A key that is left out takes the default of the class.
+# Acrobot and LunarLander warn about normalised rewards. That is expected: their small temperature was tuned in those units.
 
 default:
   policy: MlpPolicy

@@ -2,7 +2,7 @@
 Finish and score one run of a sweep, in a process of its own.
 
 So a crash takes down one run only, and no run sees another's threads or random generators, on a Dask worker as on this
-machine. The parent never imports torch.
+machine.
 """
 
 import json

@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,10 @@ def rewind_logs(folder: Path, sizes: dict[str, int], timesteps: int) -> None:
 def read_evaluations(folder: Path) -> dict[str, np.ndarray]:
     if not (folder / EVALUATIONS).exists():
         return {}
-    with np.load(folder / EVALUATIONS) as file:
+    with (
+        blame(f"{folder / EVALUATIONS} is damaged", ValueError, EOFError, zipfile.BadZipFile),
+        np.load(folder / EVALUATIONS) as file,
+    ):
         return dict(file)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,19 @@ import numpy as np
 from sb3_softrl.core.atomic import atomic_write
 from sb3_softrl.experiments.aggregates import bootstrap_interval, interquartile_mean
 from sb3_softrl.experiments.errors import ExperimentError, require
-from sb3_softrl.experiments.logs import read_curves
+from sb3_softrl.experiments.logs import Curve, read_curves
 from sb3_softrl.experiments.plots import line_style, new_figure, save_figure
-from sb3_softrl.experiments.runs import Run, find_runs
+from sb3_softrl.experiments.runs import Run, run_folders
 from sb3_softrl.experiments.scores import Score, measure_score, read_score
 from sb3_softrl.experiments.tables import csv_table, markdown_table, markdown_text
 
 logger = logging.getLogger(__name__)
 
 _CURVE_POINTS = 100
+_UNFINISHED = "not finished"
 _LEGEND = (
-    "Each seed's score is its final model's mean return. IQM is the interquartile mean of those scores, with a 95% "
-    "bootstrap interval. Time is the median seconds of training."
+    "Each seed's score is its final model's mean return over {episodes} episodes, with {actions} actions. IQM is the "
+    "interquartile mean of those scores, with a 95% bootstrap interval. Time is the median seconds of training."
 )
 
 _Scored = tuple[Run, Score]
@@ -41,7 +43,7 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     """
     Write ``report.md``, ``report.csv``, ``scores.csv`` and ``report.png`` for the runs in ``folder``, at any depth.
 
-    A finished run that no sweep has scored is evaluated first. An unfinished one is named and left out.
+    A finished run that no sweep has scored is evaluated first. An unfinished or damaged one is named and left out.
 
     :param folder: The ``log_folder`` of a sweep, or a folder of several.
     :param output: The folder for the four files; by default ``folder``.
@@ -49,21 +51,20 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     """
     require("matplotlib", "plot")
     root = Path(folder).expanduser()
-    runs = find_runs(root, "**")
-    if not any(run.finished for run in runs):
-        raise ExperimentError(f"{root} holds no finished run" if root.exists() else f"{root} does not exist")
-    scored, left_out = _score(runs)
+    scored, left_out = _score(run_folders(_walk(root)))
     if not scored:
-        raise ExperimentError(f"no run in {root} could be scored: {left_out[0][1]}")
+        if errors := [reason for _, reason in left_out if reason != _UNFINISHED]:
+            raise ExperimentError(f"no run in {root} could be scored: {errors[0]}")
+        raise ExperimentError(f"{root} holds no finished run" if root.exists() else f"{root} does not exist")
     groups = _group(scored, root, left_out)
     summaries = [_summarise(group) for group in groups]
 
     target = Path(output).expanduser() if output else root
-    text = f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_LEGEND}\n\n"
+    text = f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_legend(groups)}\n\n"
     if _draw(groups, target / "report.png"):
         text += "![Training return: the IQM over seeds and its 95% interval](report.png)\n\n"
     if left_out:
-        notes = (markdown_text(f"{run.path.relative_to(root).as_posix()}: {reason}") for run, reason in left_out)
+        notes = (markdown_text(f"{path.relative_to(root).as_posix()}: {reason}") for path, reason in left_out)
         text += "Left out:\n\n" + "".join(f"- run {note}\n" for note in notes)
     per_seed = [
         {"env": group.env, "algorithm": group.label, "seed": run.seed, **vars(score)}
@@ -78,31 +79,49 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     return target / "report.md"
 
 
-def _score(runs: list[Run]) -> tuple[list[_Scored], list[tuple[Run, str]]]:
-    scored, left_out = [], []
-    for run in runs:
-        if not run.finished:
-            left_out.append((run, "not finished"))
+def _walk(root: Path) -> Iterator[Path]:
+    """Every folder under ``root``, through links too, and each once."""
+    seen = set()
+    for folder, inside, _ in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            inside.clear()
             continue
+        seen.add(real)
+        inside.sort(key=lambda name: (Path(folder, name).is_symlink(), name))  # a folder's own name beats a link's
+        yield Path(folder)
+
+
+def _score(paths: list[Path]) -> tuple[list[_Scored], list[tuple[Path, str]]]:
+    scored, left_out = [], []
+    for path in paths:
         try:
+            if not (run := Run.open(path)).finished:
+                raise ExperimentError(_UNFINISHED)
             if (score := read_score(run)) is None:
-                logger.info("Evaluating %s, which has no score yet", run.path)
+                logger.info("Evaluating %s, which has no score yet", path)
                 score = measure_score(run)
             scored.append((run, score))
         except ExperimentError as error:
-            left_out.append((run, str(error)))
+            left_out.append((path, str(error)))
     return scored, left_out
 
 
+def _legend(groups: list[_Group]) -> str:
+    scores = [score for group in groups for _, score in group.runs]
+    episodes = sorted({score.episodes for score in scores})
+    actions = sorted({"the most likely" if score.deterministic else "sampled" for score in scores})
+    return _LEGEND.format(episodes=" or ".join(map(str, episodes)), actions=" or ".join(actions))
+
+
 def _settings(run: Run, score: Score) -> dict[str, Any]:
-    settings = {**run.config, "deterministic": score.deterministic}
+    settings = {**run.config, "deterministic": score.deterministic, "episodes": score.episodes}
     if run.format_version is None and run.args.get("n_timesteps", -1) > 0:  # rl_zoo3 leaves -n out of config.yml
         settings["n_timesteps"] = run.args["n_timesteps"]
     extras = {key: run.args.get(key) for key in ("env_kwargs", "trained_agent")}
     return {**{key: value for key, value in extras.items() if value}, **settings}
 
 
-def _group(scored: list[_Scored], root: Path, left_out: list[tuple[Run, str]]) -> list[_Group]:
+def _group(scored: list[_Scored], root: Path, left_out: list[tuple[Path, str]]) -> list[_Group]:
     """Name a group after its folder. Where one folder holds several configs, add the keys in which they differ."""
     folders: dict[tuple[str, str], list[_Scored]] = {}
     for run, score in scored:
@@ -121,7 +140,7 @@ def _group(scored: list[_Scored], root: Path, left_out: list[tuple[Run, str]]) -
             differences = ", ".join(f"{key}={own.get(key)}" for key in keys)
             by_seed = variants.setdefault(f"{name} ({differences})" if keys else name, {})
             if run.seed in by_seed:  # the same run twice would only make the interval too narrow
-                left_out.append((by_seed[run.seed][0], f"{run.path.name} repeats its seed"))
+                left_out.append((by_seed[run.seed][0].path, f"{run.path.name} repeats its seed"))
             by_seed[run.seed] = run, score
         groups += [_Group(env, label, [runs[seed] for seed in sorted(runs)]) for label, runs in variants.items()]
     return groups
@@ -161,9 +180,17 @@ def _readable(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _training_return(run: Run) -> Curve | None:
+    try:
+        return read_curves(run.path).get("rollout/ep_rew_mean")
+    except ExperimentError as error:
+        logger.warning("%s. The run's score counts, but its curve is not drawn", error)
+        return None
+
+
 def _aligned_returns(group: _Group) -> tuple[np.ndarray, np.ndarray] | None:
     """The training returns as (seeds, points), over the steps that all the seeds have logged."""
-    curves = [curve for run, _ in group.runs if (curve := read_curves(run.path).get("rollout/ep_rew_mean"))]
+    curves = [curve for run, _ in group.runs if (curve := _training_return(run))]
     if not curves:
         return None
     first, last = max(steps[0] for steps, _ in curves), min(steps[-1] for steps, _ in curves)

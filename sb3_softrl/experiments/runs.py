@@ -5,7 +5,7 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
@@ -84,10 +84,12 @@ class Run:
         return self.model_path.exists()
 
 
-def find_runs(root: Path, pattern: str) -> list[Run]:
-    """Open the run folders under ``root`` that match the glob ``pattern``, oldest first within each parent."""
-    folders = {file.parents[1] for file in root.glob(f"{pattern}/*/args.yml") if file.with_name("config.yml").exists()}
-    return [Run.open(path) for path in sorted(folders, key=lambda path: (path.parent, len(path.name), path.name))]
+def run_folders(candidates: Iterable[Path]) -> list[Path]:
+    """Those of ``candidates`` that hold a run, oldest first within each parent."""
+    folders = {
+        path for path in candidates if any(file.with_name("config.yml").exists() for file in path.glob("*/args.yml"))
+    }
+    return sorted(folders, key=lambda path: (path.parent, len(path.name), path.name))
 
 
 def folder_name(env_id: str) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from sb3_softrl.experiments.environments import find_env, is_evaluated_determini
 from sb3_softrl.experiments.errors import ExperimentError, check_count, require
 from sb3_softrl.experiments.jobs import LOG, Scoring
 from sb3_softrl.experiments.pools import run_locally, run_on_cluster
-from sb3_softrl.experiments.runs import LOCK, Run, claim_folder, exclusive, find_runs, folder_name, write_settings
+from sb3_softrl.experiments.runs import LOCK, Run, claim_folder, exclusive, folder_name, run_folders, write_settings
 from sb3_softrl.experiments.scores import DEFAULT_EPISODES, read_score
+from sb3_softrl.experiments.signals import exit_on_termination
 from sb3_softrl.experiments.training import PathLike, plan_run
 from sb3_softrl.plugins import get_algorithm
 
@@ -83,6 +84,7 @@ def sweep(
     :param scheduler: The address of a Dask scheduler, whose workers then do the runs.
     :return: One outcome per run, by algorithm, env and seed.
     :raises ExperimentError: Before any run starts, if a name or a config is wrong or differs from an earlier run's.
+    :raises SystemExit: After SIGTERM or SIGHUP, once the runs under way have written a checkpoint.
     """
     check_count("seeds", seeds, most=10_000)
     check_count("first_seed", first_seed, least=0, most=2**32 - seeds)
@@ -116,14 +118,17 @@ def sweep(
     outcomes, todo = {}, {}
     for path, run in runs.items():
         most_likely = is_evaluated_deterministically(find_env(run.env_id)) if deterministic is None else deterministic
-        scoring, score = Scoring(episodes, most_likely), read_score(run)
+        scoring, score = Scoring(episodes, most_likely), None
+        with suppress(ExperimentError):  # a damaged score is measured again
+            score = read_score(run)
         if score and Scoring(score.episodes, score.deterministic) == scoring:
             outcomes[path] = Outcome(run, score.mean_return, skipped=True)
         else:
             todo[path] = scoring
-    logger.info("%d runs in %s: %d finished earlier, %d to do", len(runs), log_folder, len(outcomes), len(todo))
+    logger.info("Runs in %s: %d finished earlier, %d to do", log_folder, len(outcomes), len(todo))
     if todo:
-        with closing(run_locally(todo, jobs) if scheduler is None else run_on_cluster(todo, scheduler)) as results:
+        results = run_locally(todo, jobs) if scheduler is None else run_on_cluster(todo, scheduler)
+        with exit_on_termination(), closing(results):
             for path, error in results:
                 outcomes[path] = _outcome(runs[path], error)
                 logger.info("[%d/%d] %s", len(outcomes), len(runs), outcomes[path])
@@ -135,6 +140,8 @@ def _names(names: str | Iterable[str]) -> list[str]:
 
 
 def _outcome(run: Run, error: str | None) -> Outcome:
+    if error is None and Run.open(run.path).config != run.config:
+        error = "another sweep gave it another config before it started; choose another folder with -f"
     if error is None and (score := read_score(run)):
         return Outcome(run, score.mean_return)
     return Outcome(run, None, error or "the process ended without a score")
@@ -146,7 +153,7 @@ def _place(plans: list[Run], seeds: range, root: Path) -> dict[Path, Run]:
     with filelock.FileLock(root / LOCK):  # another sweep may be filling the same folder
         grid = []
         for plan in plans:
-            found = find_runs(root / plan.algo, f"{folder_name(plan.env_id)}_*")
+            found = map(Run.open, run_folders((root / plan.algo).glob(f"{folder_name(plan.env_id)}_*")))
             earlier = {run.seed: run for run in found if run.env_id == plan.env_id and _is_from_scratch(run)}
             for seed in seeds:
                 if seed in earlier and _has_trained(earlier[seed]):
@@ -175,9 +182,12 @@ def _check_same_config(run: Run, plan: Run) -> None:
 
 
 def _folder_for(plan: Run, earlier: Run | None, root: Path) -> Run:
-    if earlier and (_has_trained(earlier) or (earlier.config, earlier.args) == (plan.config, plan.args)):
+    # A run that failed before it saved a model has nothing to lose, so it takes all the corrected settings.
+    if earlier and _has_trained(earlier):
+        changes = {} if earlier.finished else {key: plan.args[key] for key in ("device", "save_freq")}
+        plan = dataclasses.replace(earlier, args={**earlier.args, **changes})
+    if earlier and (earlier.config, earlier.args) == (plan.config, plan.args):
         return earlier
-    # A run that failed before it saved a model has nothing to lose, so it takes the corrected settings.
     folder = earlier.path if earlier else claim_folder(root / plan.algo, folder_name(plan.env_id))
     run = dataclasses.replace(plan, path=folder)
     with exclusive(folder):

@@ -85,6 +85,43 @@ def test_different_configs_and_folders_are_never_pooled_and_a_seed_counts_once(t
     ]
 
 
+def test_scores_over_different_episodes_are_never_pooled(tmp_path):
+    fake_run(tmp_path, 0, 1)
+    assert "over 9 episodes, with the most likely actions" in report(tmp_path).read_text()
+    score = fake_run(tmp_path, 1, 2) / "score.json"
+    score.write_text(json.dumps({**json.loads(score.read_text()), "episodes": 100}))
+    assert "over 9 or 100 episodes" in report(tmp_path).read_text()
+    assert [row["algorithm"] for row in rows(tmp_path / "report.csv")] == [f"kl_ppo (episodes={n})" for n in (9, 100)]
+
+
+def test_linked_folders_are_found_and_count_once(tmp_path):
+    root = tmp_path / "all"
+    fake_run(tmp_path / "elsewhere", 0, 1)
+    fake_run(root / "own", 0, 2)
+    for name, target in {"linked": tmp_path / "elsewhere", "latest": root / "own", "loop": root}.items():
+        (root / name).symlink_to(target)
+    assert "Left out" not in report(root).read_text()
+    assert [row["algorithm"] for row in rows(root / "report.csv")] == ["linked/kl_ppo", "own/kl_ppo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "seeds"),
+    [
+        ("progress.jsonl", "{\n", "2"),
+        ("evaluations.npz", "", "2"),
+        ("score.json", "", "1"),
+        ("Env-v0/args.yml", "", "1"),
+    ],
+)
+def test_one_damaged_file_is_named_and_spares_the_rest(name, content, seeds, tmp_path, caplog):
+    fake_run(tmp_path, 0, 1)
+    (fake_run(tmp_path, 1, 2) / name).write_text(content)
+    text = report(tmp_path).read_text()
+    assert [row["seeds"] for row in rows(tmp_path / "report.csv")] == [seeds]
+    assert name in (caplog.text if seeds == "2" else text)
+    assert "(report.png)" in text
+
+
 def test_a_folders_name_stays_text(tmp_path):
     name = '=SUM(1,2) | <b>*x* _y_ "é" [a](b) $\\oops$'
     fake_run(tmp_path / name, 0, -1)

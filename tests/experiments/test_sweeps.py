@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from sb3_softrl.cli import main
-from sb3_softrl.experiments import ExperimentError, Run, evaluate, pools, resume, sweep
+from sb3_softrl.experiments import ExperimentError, Run, evaluate, jobs, pools, resume, sweep
 from sb3_softrl.experiments.scores import measure_score
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, SPY, interrupted, quick, signal_at, weights
 
@@ -106,7 +106,8 @@ def test_sigterm_checkpoints_the_run_under_way_and_starts_no_other(tmp_path):
 
     with ThreadPoolExecutor() as pool, pytest.raises(SystemExit, match="143"):
         pool.submit(terminate)
-        main(words(tmp_path, dawdle(tmp_path / "marker"), "--seeds", "2", "-j", "1"))
+        options = {**TINY, "hyperparams": {**SMALL, "callback": dawdle(tmp_path / "marker")}}
+        sweep("kl_ppo", "CartPole-v1", seeds=2, n_timesteps=256, log_folder=tmp_path, jobs=1, **options)
     assert 100 <= evaluate(tmp_path / "kl_ppo/CartPole-v1_1", episodes=1).timesteps <= 128
     assert not (tmp_path / "kl_ppo/CartPole-v1_2/sweep.log").exists()
 
@@ -136,6 +137,35 @@ def test_another_config_is_refused_unless_the_run_never_trained(tmp_path, starte
     with pytest.raises(ExperimentError, match=r"gamma=0\.5, and this sweep has 0\.9"):
         with_gamma(0.9, seeds=2)
     assert [path.name for path in (tmp_path / "kl_ppo").iterdir()] == ["Pay-v0_1"]
+
+
+def test_a_queued_run_that_another_sweep_took_over_is_not_reported_as_ours(tmp_path, started, monkeypatch):
+    options, run_job = {**TINY, "log_folder": tmp_path, "jobs": 1}, pools.run_job
+
+    def let_another_sweep_in(*job):
+        monkeypatch.setattr(pools, "run_job", run_job)
+        sweep("kl_ppo", "Pay-v0", seeds=1, first_seed=1, n_timesteps=128, **options)
+        run_job(*job)
+
+    monkeypatch.setattr(pools, "run_job", let_another_sweep_in)
+    ours, taken = sweep("kl_ppo", "Pay-v0", seeds=2, **options)
+    assert (ours.mean_return, taken.mean_return) == (5, None)
+    assert "another sweep gave it another config" in taken.error
+
+
+def test_a_broken_run_takes_the_new_device_and_a_damaged_score_is_measured_again(tmp_path, started, monkeypatch):
+    options = {**TINY, "hyperparams": {**SMALL, "callback": signal_at(100, "SIGKILL", tmp_path, seed=0)}}
+    options |= {"seeds": 1, "n_timesteps": 256, "log_folder": tmp_path, "jobs": 1}
+    with monkeypatch.context() as real:
+        real.setattr(pools, "run_job", jobs.run_job)
+        assert "killed" in sweep("kl_ppo", "Pay-v0", device="auto", save_freq=32, **options)[0].error
+    (outcome,) = sweep("kl_ppo", "Pay-v0", device="cpu", save_freq=64, eval_freq=64, **options)
+    args = Run.open(outcome.run.path).args
+    assert (outcome.error, args["device"], args["save_freq"], args["eval_freq"]) == (None, "cpu", 64, -1)
+
+    (outcome.run.path / "score.json").write_bytes(b"")
+    (again,) = sweep("kl_ppo", "Pay-v0", **options)
+    assert (again.mean_return, again.skipped) == (5, False)
 
 
 def test_a_run_of_train_counts_unless_it_began_from_a_trained_agent(tmp_path, started):
