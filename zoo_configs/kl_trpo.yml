@@ -65,24 +65,28 @@ Hopper-v5:
   n_steps: 512
   batch_size: 256
   n_critic_updates: 5
-  target_kl: lin_0.04
+  target_kl: lin_0.08
   cg_max_steps: 10
   sub_sampling_factor: 2
   gamma: 0.995
-  policy_kwargs: "dict(log_std_init=-0.5)"
+  gae_lambda: 0.95
+  learning_rate: lin_1e-3
 
 Walker2d-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   n_envs: 8
   normalize: true
-  n_steps: 1024
+  n_steps: 512
   batch_size: 256
-  n_critic_updates: 10
-  target_kl: lin_0.1
+  n_critic_updates: 5
+  target_kl: lin_0.08
+  cg_max_steps: 10
+  cg_damping: 0.05
   sub_sampling_factor: 2
-  gae_lambda: 0.97
-  policy_kwargs: "dict(log_std_init=-0.5)"
+  gamma: 0.995
+  gae_lambda: 0.95
+  learning_rate: lin_1e-3
 
 HalfCheetah-v5:
   policy: MlpPolicy
