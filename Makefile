@@ -43,7 +43,7 @@ bench: $(READY) .venv-sbx/.ready
 	$(BIN)/python -m tests.benchmarks.speed --sbx .venv-sbx/bin/python
 	$(BIN)/python -m tests.benchmarks.scale
 
-# About five hours of one core. Run again, it keeps the finished runs in logs/results and resumes the others.
+# This takes hours. Run again, it keeps the finished runs in logs/results and resumes the others.
 results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
