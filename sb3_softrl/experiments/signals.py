@@ -3,8 +3,9 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 def termination_signals() -> list[signal.Signals]:
@@ -14,12 +15,17 @@ def termination_signals() -> list[signal.Signals]:
 
 
 @contextmanager
-def exit_on_termination() -> Iterator[None]:
-    """Make those signals unwind the stack as Ctrl-C does. Only the main thread can handle signals."""
-    numbers = termination_signals() if threading.current_thread() is threading.main_thread() else []
-    previous = {each: signal.signal(each, lambda number, frame: sys.exit(128 + number)) for each in numbers}
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle these signals within the block. Only the main thread may set handlers, so elsewhere this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers} if in_main_thread else {}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+def exit_on_termination() -> AbstractContextManager[None]:
+    """Make the termination signals unwind the stack, as Ctrl-C does."""
+    return handling(termination_signals(), lambda number, frame: sys.exit(128 + number))

@@ -3,7 +3,6 @@
 import errno
 import math
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +18,7 @@ from sb3_softrl.experiments.checkpoints import save_checkpoint
 from sb3_softrl.experiments.episodes import play
 from sb3_softrl.experiments.logs import append_evaluation
 from sb3_softrl.experiments.runs import Run
-from sb3_softrl.experiments.signals import termination_signals
+from sb3_softrl.experiments.signals import handling, termination_signals
 from sb3_softrl.experiments.snapshots import BEST, CHECKPOINT, read_state, save_snapshot
 
 CHECKPOINT_SECONDS = 600.0
@@ -79,19 +78,13 @@ class Supervisor(BaseCallback):
             elif number == self._signal == signal.SIGINT:
                 raise KeyboardInterrupt
 
-        # Only the main thread may set handlers.
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, *termination_signals()) if in_main_thread else ()
-        previous = {number: signal.signal(number, request_stop) for number in numbers}
-        try:
-            yield
-        except OSError as error:
-            if error.errno != errno.EIO or self._signal is None or not self.started:
-                raise
-            self._stop(self._signal)  # something printed to the terminal that has just hung up
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        with handling([signal.SIGINT, *termination_signals()], request_stop):
+            try:
+                yield
+            except OSError as error:
+                if error.errno != errno.EIO or self._signal is None or not self.started:
+                    raise
+                self._stop(self._signal)  # something printed to the terminal that has just hung up
 
     def rescue(self) -> str:
         """After an error, save what was learned since the last checkpoint. Return a sentence on what is kept."""
