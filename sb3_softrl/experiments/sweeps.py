@@ -15,10 +15,20 @@ from sb3_softrl.experiments.environments import find_env, is_evaluated_determini
 from sb3_softrl.experiments.errors import ExperimentError, check_count, require
 from sb3_softrl.experiments.jobs import LOG, Scoring
 from sb3_softrl.experiments.pools import run_locally, run_on_cluster
-from sb3_softrl.experiments.runs import LOCK, Run, claim_folder, exclusive, folder_name, run_folders, write_settings
+from sb3_softrl.experiments.runs import (
+    LOCK,
+    Run,
+    claim_folder,
+    exclusive,
+    folder_name,
+    run_folders,
+    settings_dir,
+    write_settings,
+)
 from sb3_softrl.experiments.scores import DEFAULT_EPISODES, read_score
 from sb3_softrl.experiments.signals import exit_on_termination
 from sb3_softrl.experiments.training import PathLike, plan_run
+from sb3_softrl.experiments.yaml_files import write_mapping
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
@@ -182,12 +192,13 @@ def _check_same_config(run: Run, plan: Run) -> None:
 
 
 def _folder_for(plan: Run, earlier: Run | None, root: Path) -> Run:
-    # A run that failed before it saved a model has nothing to lose, so it takes all the corrected settings.
-    if earlier and _has_trained(earlier):
-        changes = {} if earlier.finished else {key: plan.args[key] for key in ("device", "save_freq")}
-        plan = dataclasses.replace(earlier, args={**earlier.args, **changes})
-    if earlier and (earlier.config, earlier.args) == (plan.config, plan.args):
+    if earlier and (earlier.finished or (earlier.config, earlier.args) == (plan.config, plan.args)):
         return earlier
+    if earlier and _has_trained(earlier):  # the record of the command and the versions that began it stays
+        args = earlier.args | {key: plan.args[key] for key in ("device", "save_freq")}
+        write_mapping(settings_dir(earlier) / "args.yml", args)
+        return dataclasses.replace(earlier, args=args)
+    # A run that failed before it saved a model has nothing to lose, so it takes the corrected settings.
     folder = earlier.path if earlier else claim_folder(root / plan.algo, folder_name(plan.env_id))
     run = dataclasses.replace(plan, path=folder)
     with exclusive(folder):

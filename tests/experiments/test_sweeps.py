@@ -159,9 +159,13 @@ def test_a_broken_run_takes_the_new_device_and_a_damaged_score_is_measured_again
     with monkeypatch.context() as real:
         real.setattr(pools, "run_job", jobs.run_job)
         assert "killed" in sweep("kl_ppo", "Pay-v0", device="auto", save_freq=32, **options)[0].error
+    command = tmp_path / "kl_ppo/Pay-v0_1/Pay-v0/command.txt"
+    began_with = command.read_text()
+    monkeypatch.setattr(sys, "orig_argv", ["a", "later", "command"])
     (outcome,) = sweep("kl_ppo", "Pay-v0", device="cpu", save_freq=64, eval_freq=64, **options)
     args = Run.open(outcome.run.path).args
     assert (outcome.error, args["device"], args["save_freq"], args["eval_freq"]) == (None, "cpu", 64, -1)
+    assert command.read_text() == began_with
 
     (outcome.run.path / "score.json").write_bytes(b"")
     (again,) = sweep("kl_ppo", "Pay-v0", **options)
