@@ -1,6 +1,6 @@
-"""Freeze one tiny model per algorithm in the present file format: python -m tests.saved.make
+"""Freeze tiny models in the present file format: python -m tests.saved.make
 
-Run it once for each new format version. The folders of earlier versions are never written again.
+Run it once for each new format version. A file that exists is never written again.
 """
 
 import json
@@ -12,27 +12,35 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.core.archive import FORMAT_VERSION
+from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import BOX, Noise, observations, outputs, small
 
 
 def models():
     normalized = VecNormalize(make_vec_env(lambda: Noise(action_space=BOX)), norm_reward=False)
-    yield small("REINFORCE", baseline="mean", learning_rate=LinearSchedule(0.01, 0.001, 1.0))
-    yield small("SoftPG", target_entropy=0.5, prior=[0.2, 0.3, 0.5])
-    yield small(
-        "KLPPO", normalized, temperature="lin_0.1", policy_kwargs={"net_arch": [4], "activation_fn": th.nn.ReLU}
-    )
-    yield small("TRPO", temperature=0.5, prior=small("SoftDQN").learn(16))
-    yield small("SoftDQN", n_steps=2, munchausen=0.5, buffer_size=40)
-    yield small("SoftQL", buffer_size=40)
+    relu = {"net_arch": [4], "activation_fn": th.nn.ReLU}
+    return {
+        "REINFORCE": small("REINFORCE", baseline="mean", learning_rate=LinearSchedule(0.01, 0.001, 1.0)),
+        "SoftPG": small("SoftPG", target_entropy=0.5, prior=[0.2, 0.3, 0.5]),
+        "KLPPO": small("KLPPO", normalized, temperature="lin_0.1", policy_kwargs=relu),
+        "TRPO": small("TRPO", temperature=0.5, prior=small("SoftDQN").learn(16)),
+        "SoftDQN": small("SoftDQN", n_steps=2, munchausen=0.5, buffer_size=40),
+        "SoftQL": small("SoftQL", buffer_size=40),
+        "SoftDQN_masked": small("SoftDQN", Rotating(), buffer_size=40),
+        "SoftQL_own_policy": small("SoftQL", policy=TwoComponents, buffer_size=40),
+        "KLPPO_own_policy": small("KLPPO", policy=SharedBodyPolicy),
+    }
 
 
 if __name__ == "__main__":
     folder = Path(__file__).parent / f"v{FORMAT_VERSION}"
-    folder.mkdir()
-    expected = {}
-    for model in models():
-        name, batch = type(model).__name__, observations(model)
+    folder.mkdir(exist_ok=True)
+    record = folder / "expected.json"
+    expected = json.loads(record.read_text()) if record.exists() else {}
+    for name, model in models().items():
+        if name in expected:
+            continue
+        batch = observations(model)
         model.learn(32).save(folder / name)
         normalizer = model.get_vec_normalize_env()
         expected[name] = {
@@ -44,4 +52,4 @@ if __name__ == "__main__":
         if hasattr(model, "replay_buffer"):
             model.save_replay_buffer(folder / name)
             expected[name]["rewards"] = float(model.replay_buffer.rewards.sum())
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    record.write_text(json.dumps(expected) + "\n")

@@ -8,21 +8,28 @@ import pytest
 
 from sb3_softrl import load
 from sb3_softrl.core.archive import FORMAT_VERSION
+from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import ALL, Noise, outputs, weights
 
+OWN_POLICIES = {"SoftQL_own_policy": TwoComponents, "KLPPO_own_policy": SharedBodyPolicy}
+every_version = pytest.mark.parametrize("folder", [Path(__file__).parent / f"v{n + 1}" for n in range(FORMAT_VERSION)])
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ALL)
+
+@every_version
+@pytest.mark.parametrize("name", [*ALL, "SoftDQN_masked", *OWN_POLICIES])
 @pytest.mark.parametrize("safe", [False, True])
-def test_a_saved_model_gives_its_outputs_and_learns_on(version, name, safe):
-    folder = Path(__file__).parent / f"v{version}"
+@pytest.mark.filterwarnings("ignore:This model was trained with action masks")
+def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
     expected = json.loads((folder / "expected.json").read_text())[name]
-    model = load(folder / f"{name}.zip", device="cpu", safe=safe)
-    env, batch = Noise(action_space=model.action_space), np.float32(expected["observations"])
+    own = {"policy_class": OWN_POLICIES[name]} if safe and name in OWN_POLICIES else None
+    model = load(folder / f"{name}.zip", device="cpu", safe=safe, custom_objects=own)
+    env = Rotating() if name == "SoftDQN_masked" else Noise(action_space=model.action_space)
+    batch = np.float32(expected["observations"])
     if model.has_normalizer:
         env = model.restore_normalizer(env)
         batch = env.normalize_obs(batch)
-    assert (type(model).__name__, model.num_timesteps) == (name, 32)
+    assert (type(model).__name__, model.num_timesteps) == (name.partition("_")[0], 32)
+    assert type(model.policy) is OWN_POLICIES.get(name, model.policy_aliases["MlpPolicy"])
     np.testing.assert_allclose(outputs(model, batch), expected["outputs"], atol=1e-4)
     assert model.current_temperature == expected["temperature"]
     assert getattr(model, "current_kl_coef", None) == expected["kl_coef"]
@@ -37,3 +44,19 @@ def test_a_saved_model_gives_its_outputs_and_learns_on(version, name, safe):
         )
     before = weights(model)
     assert not np.array_equal(weights(model.learn(32, reset_num_timesteps=False)), before)
+
+
+@every_version
+def test_a_saved_replay_buffer_keeps_its_masks(folder):
+    """With Q = (100, 0, 0) everywhere and τ = 0, the target is r + 100·γ exactly where action 0 is allowed next."""
+    model = load(folder / "SoftDQN_masked.zip", Rotating(), temperature=0.0, learning_rate=0.0, gamma=0.5)
+    model.load_replay_buffer(folder / "SoftDQN_masked.pkl")
+    model.learn(0)
+    for network in (model.q_net, model.q_net_target):
+        for parameter in network.parameters():
+            parameter.data.zero_()
+    model.q_net_target.q_net[-1].bias.data[0] = 100
+    model.replay_buffer.rewards[:] = 0
+    model.train(1, 20_000)
+    # An episode's next states are t = 1, ..., 8, of which 3 and 6 forbid action 0.
+    assert model.logger.name_to_value["train/loss"] == pytest.approx(6 / 8 * 50**2, rel=0.02)
