@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import sb3_softrl
-from sb3_softrl.core.base import SoftAlgorithm
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from tests.benchmarks.result_tables import tables
 
 ROOT = Path(__file__).parents[1]

@@ -10,13 +10,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.core import rollouts
-from sb3_softrl.core.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
-from sb3_softrl.core.priors import PriorArgument
-from sb3_softrl.core.schedules import Schedulable
-from sb3_softrl.core.stepping import check_finite, checked_statistics
+from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
+from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.interface import Surrogate
 from sb3_softrl.estimators.returns import discounted_sums, other_episode_means
+from sb3_softrl.experience import rollout_buffers as rollouts
+from sb3_softrl.experience.stepping import check_finite, checked_statistics
+from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["REINFORCE"]
 

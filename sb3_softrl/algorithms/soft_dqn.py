@@ -13,18 +13,18 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
-from sb3_softrl.core import replay
-from sb3_softrl.core.off_policy import SoftOffPolicyAlgorithm
-from sb3_softrl.core.priors import PriorArgument
-from sb3_softrl.core.queries import ExplicitPolicyAlgorithm
-from sb3_softrl.core.schedules import Schedulable
-from sb3_softrl.core.temperature import steer
-from sb3_softrl.engines.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.base.queries import ExplicitPolicyAlgorithm
+from sb3_softrl.base.replay_algorithm import SoftOffPolicyAlgorithm
+from sb3_softrl.common.observations import Observations, arrays_of, select_rows
+from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.interface import QEngine
-from sb3_softrl.engines.observations import Observations, arrays_of, select_rows
 from sb3_softrl.engines.selection import q_engine
 from sb3_softrl.estimators.returns import tree_backup
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
+from sb3_softrl.experience import replay
+from sb3_softrl.objectives.coefficients import steer
+from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftDQN"]
 

@@ -8,12 +8,12 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_softrl.core.arguments import RULES, integer, optional
-from sb3_softrl.core.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
-from sb3_softrl.core.priors import PriorArgument
-from sb3_softrl.core.schedules import Schedulable
-from sb3_softrl.core.temperature import steer
+from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
+from sb3_softrl.common.arguments import RULES, integer, optional
+from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.interface import Batch, Surrogate
+from sb3_softrl.objectives.coefficients import steer
+from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftPG"]
 

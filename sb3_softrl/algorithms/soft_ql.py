@@ -12,14 +12,14 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.core.arguments import RULES, integer
-from sb3_softrl.core.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
-from sb3_softrl.core.off_policy import SoftOffPolicyAlgorithm
-from sb3_softrl.core.randomness import preserved_globals
-from sb3_softrl.core.schedules import Schedulable
-from sb3_softrl.core.stepping import check_finite
-from sb3_softrl.engines.observations import Observations, arrays_of, map_arrays
-from sb3_softrl.engines.particles import ParticleEngine
+from sb3_softrl.base.replay_algorithm import SoftOffPolicyAlgorithm
+from sb3_softrl.common.arguments import RULES, integer
+from sb3_softrl.common.observations import Observations, arrays_of, map_arrays
+from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.experience.stepping import check_finite
+from sb3_softrl.policies.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
+from sb3_softrl.policies.particles import ParticleEngine
 
 __all__ = ["SoftQL"]
 

@@ -10,11 +10,12 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.core.arguments import POSITIVE, RULES, schedulable
-from sb3_softrl.core.on_policy import SoftOnPolicyAlgorithm
-from sb3_softrl.core.priors import PriorArgument
-from sb3_softrl.core.schedules import Schedulable
-from sb3_softrl.engines.interface import Batch, Losses, Surrogate, require_finite
+from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm
+from sb3_softrl.common.arguments import POSITIVE, RULES, schedulable
+from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.engines.interface import Batch, Losses, Surrogate
+from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["TRPO"]
 

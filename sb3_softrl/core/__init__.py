@@ -1,3 +1,3 @@
-"""What the algorithms share: bases, collectors, checks and saving. Internal: nothing here is a public name."""
+"""The two import paths that saved files name. They are part of the file format."""
 
 __all__: list[str] = []

@@ -7,20 +7,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from sb3_softrl.engines.distributions import Family
-from sb3_softrl.engines.observations import Observations, select_rows
+from sb3_softrl.common.observations import Observations, select_rows
+from sb3_softrl.policies.distributions import Family
 
 # Importance ratios are capped at exp(30), whose square still fits in a float32.
 MAX_LOG_RATIO = 30.0
-
-
-class NonFiniteError(FloatingPointError, ValueError):
-    """A reward, observation, loss or gradient is NaN or infinite."""
-
-
-def require_finite(quantity: str, value: float) -> None:
-    if not math.isfinite(value):
-        raise NonFiniteError(f"The {quantity} is {value}")
 
 
 class Batch(NamedTuple):

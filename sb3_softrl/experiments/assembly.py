@@ -18,7 +18,6 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
 
-from sb3_softrl.core.normalizer import restore_normalizer
 from sb3_softrl.experiments import snapshots
 from sb3_softrl.experiments.checkpoints import checkpoint_buffer, load_buffer
 from sb3_softrl.experiments.config import model_arguments, prior_path
@@ -42,6 +41,7 @@ from sb3_softrl.experiments.supervision import Supervisor
 from sb3_softrl.experiments.yaml_files import write_mapping
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
+from sb3_softrl.storage.normalizer import restore_normalizer
 
 logger = logging.getLogger(__name__)
 

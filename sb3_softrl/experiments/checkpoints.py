@@ -8,7 +8,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import blame
 from sb3_softrl.experiments.logs import log_sizes
 from sb3_softrl.experiments.runs import Run, settings_dir

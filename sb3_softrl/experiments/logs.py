@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import KVWriter
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import blame
 
 PROGRESS = "progress.jsonl"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, require
 from sb3_softrl.experiments.logs import Curve, read_curves
 from sb3_softrl.experiments.runs import Run

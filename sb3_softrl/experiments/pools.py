@@ -13,7 +13,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.jobs import Scoring, run_job
 from sb3_softrl.experiments.runs import LOCK, exclusive

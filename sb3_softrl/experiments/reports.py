@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.aggregates import bootstrap_interval, interquartile_mean
 from sb3_softrl.experiments.errors import ExperimentError, require
 from sb3_softrl.experiments.logs import Curve, read_curves

@@ -17,9 +17,6 @@ from stable_baselines3.common.utils import LinearSchedule, check_for_correct_spa
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_softrl
-from sb3_softrl.core.archive import MANIFEST
-from sb3_softrl.core.normalizer import describe_normalizer, restore_normalizer
-from sb3_softrl.core.saving import SavedAlgorithm
 from sb3_softrl.experiments import snapshots
 from sb3_softrl.experiments.checkpoints import NORMALIZER
 from sb3_softrl.experiments.config import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
@@ -30,6 +27,9 @@ from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.expressions import names_in, to_plain
 from sb3_softrl.experiments.runs import Run, settings_dir
 from sb3_softrl.plugins import get_algorithm
+from sb3_softrl.storage.archive import MANIFEST
+from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer
+from sb3_softrl.storage.saving import SavedAlgorithm
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.yaml_files import read_mapping, write_mapping
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
-from sb3_softrl.engines.interface import NonFiniteError
+from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.experiments.checkpoints import save_checkpoint
 from sb3_softrl.experiments.episodes import play
 from sb3_softrl.experiments.logs import append_evaluation

@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_softrl.algorithms.reinforce import EndlessEpisodeError
-from sb3_softrl.engines.interface import NonFiniteError
+from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.experiments.assembly import assemble
 from sb3_softrl.experiments.checkpoints import save_final
 from sb3_softrl.experiments.config import check_block, resolve_config

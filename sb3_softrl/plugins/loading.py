@@ -6,9 +6,9 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.core.archive import Archive, PathOrFile
-from sb3_softrl.core.saving import stock_class
 from sb3_softrl.plugins.registry import list_algorithms
+from sb3_softrl.storage.archive import Archive, PathOrFile
+from sb3_softrl.storage.saving import stock_class
 
 __all__ = ["load"]
 

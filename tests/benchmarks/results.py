@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from sb3_softrl.core.atomic import atomic_write
+from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments import sweep
 from sb3_softrl.experiments.logs import read_curves
 from sb3_softrl.experiments.scores import read_score

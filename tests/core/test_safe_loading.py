@@ -17,7 +17,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_softrl import load
-from sb3_softrl.core.codec import decode, encode
+from sb3_softrl.storage.codec import decode, encode
 from tests.core.test_saving import rewrite
 from tests.support import BOX, IMAGE, Noise, observations, outputs, small, weights
 
@@ -121,7 +121,7 @@ def test_a_safe_model_does_not_log_where_the_file_says(tmp_path):
 
 def test_an_oversized_manifest_is_refused_unread(tmp_path, monkeypatch):
     small("SoftPG").save(tmp_path / "agent")
-    monkeypatch.setattr("sb3_softrl.core.archive.MAX_MANIFEST_BYTES", 100)
+    monkeypatch.setattr("sb3_softrl.storage.archive.MAX_MANIFEST_BYTES", 100)
     monkeypatch.setattr(zipfile.ZipFile, "open", lambda *_: pytest.fail("a member was read"))
     with pytest.raises(ValueError, match=r"manifest\.json of over"):
         load(tmp_path / "agent", safe=True)

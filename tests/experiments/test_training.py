@@ -13,7 +13,7 @@ import torch as th
 from stable_baselines3.common.results_plotter import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_softrl.core.stepping import is_passive
+from sb3_softrl.experience.stepping import is_passive
 from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, resume, supervision
 from sb3_softrl.experiments.logs import read_curves
 from sb3_softrl.experiments.runs import claim_folder, exclusive

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.core.archive import FORMAT_VERSION
+from sb3_softrl.storage.archive import FORMAT_VERSION
 from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import BOX, Noise, observations, outputs, small
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sb3_softrl import load
-from sb3_softrl.core.archive import FORMAT_VERSION
+from sb3_softrl.storage.archive import FORMAT_VERSION
 from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import ALL, Noise, outputs, weights
 

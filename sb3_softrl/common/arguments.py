@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import get_device
 
-from sb3_softrl.core.schedules import parse_schedule
+from sb3_softrl.common.schedules import parse_schedule
 
 # Takes an argument's name and value. Returns the value, with a whole float such as 1e5 as an int, or raises.
 Rule = Callable[[str, Any], Any]

@@ -15,19 +15,11 @@ from stable_baselines3.common.distributions import (
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 
-from sb3_softrl.engines import torch_distributions
-from sb3_softrl.engines.distributions import FORBIDDEN, Family
-from sb3_softrl.engines.interface import (
-    MAX_LOG_RATIO,
-    Batch,
-    Engine,
-    Losses,
-    PolicyEngine,
-    QEngine,
-    Surrogate,
-    require_finite,
-)
-from sb3_softrl.engines.observations import Observations, arrays_of, map_arrays, select_rows, start_of
+from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows, start_of
+from sb3_softrl.engines.interface import MAX_LOG_RATIO, Batch, Engine, Losses, PolicyEngine, QEngine, Surrogate
+from sb3_softrl.policies import torch_distributions
+from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
 # A long batch is evaluated in pieces of about this many input numbers, to bound the memory that activations take.
 _PIECE = 2**21

@@ -20,18 +20,18 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.core import rollouts
-from sb3_softrl.core.archive import was_squashed
-from sb3_softrl.core.arguments import copy_kwargs, integer, optional
-from sb3_softrl.core.priors import ModelPrior
-from sb3_softrl.core.queries import ExplicitPolicyAlgorithm
-from sb3_softrl.core.schedules import ever_positive
-from sb3_softrl.core.stepping import as_batch, ended, is_passive
-from sb3_softrl.engines.distributions import Family, Gaussian, log_tanh_slope
+from sb3_softrl.base.queries import ExplicitPolicyAlgorithm
+from sb3_softrl.common.arguments import copy_kwargs, integer, optional
+from sb3_softrl.common.observations import Observations, arrays_of
+from sb3_softrl.common.schedules import ever_positive
 from sb3_softrl.engines.interface import Batch, Losses, PolicyEngine
-from sb3_softrl.engines.observations import Observations, arrays_of
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.estimators.returns import generalized_advantages
+from sb3_softrl.experience import rollout_buffers as rollouts
+from sb3_softrl.experience.stepping import as_batch, ended, is_passive
+from sb3_softrl.policies.distributions import Family, Gaussian, log_tanh_slope
+from sb3_softrl.policies.priors import ModelPrior
+from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 

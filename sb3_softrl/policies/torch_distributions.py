@@ -1,4 +1,4 @@
-"""The families of :mod:`sb3_softrl.engines.distributions` in PyTorch, for autograd and for users."""
+"""The families of :mod:`sb3_softrl.policies.distributions` in PyTorch, for autograd and for users."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from stable_baselines3.common import distributions as sb3
 from torch import distributions as td
 from torch.nn import functional
 
-from sb3_softrl.engines.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
+from sb3_softrl.policies.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
 
 SUPPORTED = (
     sb3.CategoricalDistribution,

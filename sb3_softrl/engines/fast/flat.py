@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from torch.autograd.graph import increment_version
 
-from sb3_softrl.engines.interface import require_finite
+from sb3_softrl.common.errors import require_finite
 
 # The moments of a weight with no gradient decay into denormal numbers, on which arithmetic is many times slower.
 # Those far below Adam's ε are zeroed often enough that they never get there.

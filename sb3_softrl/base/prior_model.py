@@ -10,12 +10,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.core.normalized import NormalizedAlgorithm
-from sb3_softrl.core.normalizer import describe_normalizer, detached_normalizer, fits
-from sb3_softrl.core.randomness import preserved_globals
-from sb3_softrl.engines.distributions import Family
-from sb3_softrl.engines.observations import Observations
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.engines.selection import policy_engine
+from sb3_softrl.policies.distributions import Family
+from sb3_softrl.storage.kept_normalizer import NormalizedAlgorithm
+from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer, fits
 
 
 def frozen_copy(model: Any, device: th.device) -> BaseAlgorithm:

@@ -15,19 +15,20 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.core.arguments import RULES, Rule, check_arguments, check_device, check_verbose, copy_kwargs, integer
-from sb3_softrl.core.masks import RecordFinalMask
-from sb3_softrl.core.priors import ModelPrior, Prior, PriorArgument, fixed_prior
-from sb3_softrl.core.randomness import Randomness, preserved_globals
-from sb3_softrl.core.reference import Reference, frozen_copy
-from sb3_softrl.core.saving import SavedAlgorithm
-from sb3_softrl.core.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
-from sb3_softrl.core.spaces import check_spaces
-from sb3_softrl.core.stepping import Stepper, check_finite, checked_statistics
-from sb3_softrl.engines.distributions import Family, discrete_family
-from sb3_softrl.engines.eligibility import obstacle
-from sb3_softrl.engines.interface import Engine, NonFiniteError
-from sb3_softrl.engines.observations import Observations, map_arrays, zero_based
+from sb3_softrl.base.prior_model import Reference, frozen_copy
+from sb3_softrl.common.arguments import RULES, Rule, check_arguments, check_device, check_verbose, copy_kwargs, integer
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.observations import Observations, map_arrays, zero_based
+from sb3_softrl.common.randomness import Randomness, preserved_globals
+from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
+from sb3_softrl.common.spaces import check_spaces
+from sb3_softrl.engines.fast.coverage import obstacle
+from sb3_softrl.engines.interface import Engine
+from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics
+from sb3_softrl.policies.distributions import Family, discrete_family
+from sb3_softrl.policies.masks import RecordFinalMask
+from sb3_softrl.policies.priors import ModelPrior, Prior, PriorArgument, fixed_prior
+from sb3_softrl.storage.saving import SavedAlgorithm
 
 EngineT = TypeVar("EngineT", bound=Engine)
 SelfT = TypeVar("SelfT", bound="SoftAlgorithm")

@@ -14,13 +14,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.core import replay
-from sb3_softrl.core.archive import PathOrFile, existing_file
-from sb3_softrl.core.arguments import copy_kwargs, integer, optional
-from sb3_softrl.core.atomic import open_for_saving
-from sb3_softrl.core.base import EngineT, SoftAlgorithm
-from sb3_softrl.core.masks import FINAL_MASK, read_masks
-from sb3_softrl.core.stepping import ended, is_passive
+from sb3_softrl.base.algorithm import EngineT, SoftAlgorithm
+from sb3_softrl.common.arguments import copy_kwargs, integer, optional
+from sb3_softrl.common.atomic import open_for_saving
+from sb3_softrl.experience import replay
+from sb3_softrl.experience.stepping import ended, is_passive
+from sb3_softrl.policies.masks import FINAL_MASK, read_masks
+from sb3_softrl.storage.archive import PathOrFile, existing_file
 
 SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
 

@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_softrl.core.masks import mask_source, read_masks
-from sb3_softrl.core.normalizer import observation_moments
-from sb3_softrl.engines.interface import NonFiniteError
-from sb3_softrl.engines.observations import Observations
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.policies.masks import mask_source, read_masks
+from sb3_softrl.storage.normalizer import observation_moments
 
 Step = tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]
 

@@ -8,9 +8,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_softrl.core import normalizer
-from sb3_softrl.engines.interface import NonFiniteError
-from sb3_softrl.engines.observations import Observations
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.storage import normalizer
 
 _ADVICE = "Wrap the env with model.restore_normalizer(env)."
 

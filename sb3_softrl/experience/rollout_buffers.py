@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from sb3_softrl.engines.observations import Observations, map_arrays
+from sb3_softrl.common.observations import Observations, map_arrays
 
 _FIELDS = ("observations", "actions", "log_probs", "values", "advantages", "returns")
 

@@ -9,20 +9,12 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from sb3_softrl.engines.distributions import FORBIDDEN, Categorical, Gaussian
-from sb3_softrl.engines.eligibility import Snapshot, stacks, trained_networks, weights_of
-from sb3_softrl.engines.flat import FlatAdam, FlatWeights
-from sb3_softrl.engines.interface import (
-    MAX_LOG_RATIO,
-    Batch,
-    Engine,
-    Losses,
-    PolicyEngine,
-    QEngine,
-    Surrogate,
-    require_finite,
-)
-from sb3_softrl.engines.mlp import Layers, Mlp
+from sb3_softrl.common.errors import require_finite
+from sb3_softrl.engines.fast.coverage import Snapshot, stacks, trained_networks, weights_of
+from sb3_softrl.engines.fast.flat import FlatAdam, FlatWeights
+from sb3_softrl.engines.fast.mlp import Layers, Mlp
+from sb3_softrl.engines.interface import MAX_LOG_RATIO, Batch, Engine, Losses, PolicyEngine, QEngine, Surrogate
+from sb3_softrl.policies.distributions import FORBIDDEN, Categorical, Gaussian
 
 _ACTOR, _CRITIC = 0, 1
 # A long batch is evaluated in pieces of this many rows, whose activations stay in the cache.

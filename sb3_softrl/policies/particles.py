@@ -8,9 +8,9 @@ import numpy as np
 import torch as th
 from scipy.special import xlogy
 
-from sb3_softrl.engines.autograd import AutogradEngine
-from sb3_softrl.engines.interface import require_finite
-from sb3_softrl.engines.observations import Observations, arrays_of, select_rows
+from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.observations import Observations, arrays_of, select_rows
+from sb3_softrl.engines.autograd.actor_critic import AutogradEngine
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 
 # A long batch is evaluated in pieces of about this many actions, to bound the memory that activations take.

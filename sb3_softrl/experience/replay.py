@@ -11,8 +11,8 @@ import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.core.stepping import ended
-from sb3_softrl.engines.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.experience.stepping import ended
 
 
 class Transitions(NamedTuple):

@@ -6,11 +6,11 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_softrl.core.base import EngineT, SoftAlgorithm
-from sb3_softrl.core.masks import read_masks
-from sb3_softrl.engines.distributions import log_softmax
-from sb3_softrl.engines.observations import Observations, arrays_of
-from sb3_softrl.engines.torch_distributions import as_distribution
+from sb3_softrl.base.algorithm import EngineT, SoftAlgorithm
+from sb3_softrl.common.observations import Observations, arrays_of
+from sb3_softrl.policies.distributions import log_softmax
+from sb3_softrl.policies.masks import read_masks
+from sb3_softrl.policies.torch_distributions import as_distribution
 
 
 class ExplicitPolicyAlgorithm(SoftAlgorithm[EngineT]):

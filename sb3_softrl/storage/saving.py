@@ -18,12 +18,12 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 
 import sb3_softrl
-from sb3_softrl.core.archive import PRIOR, Archive, PathOrFile, pack
-from sb3_softrl.core.atomic import open_for_saving
-from sb3_softrl.core.normalized import NormalizedAlgorithm
-from sb3_softrl.core.normalizer import describe_normalizer, detached_normalizer
-from sb3_softrl.core.randomness import Randomness, preserved_globals
-from sb3_softrl.engines.interface import NonFiniteError
+from sb3_softrl.common.atomic import open_for_saving
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.randomness import Randomness, preserved_globals
+from sb3_softrl.storage.archive import PRIOR, Archive, PathOrFile, pack
+from sb3_softrl.storage.kept_normalizer import NormalizedAlgorithm
+from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer
 
 SelfT = TypeVar("SelfT", bound="SavedAlgorithm")
 

@@ -8,10 +8,10 @@ from gymnasium import spaces
 from scipy.special import log_ndtr
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_softrl.core.masks import require_a_choice
-from sb3_softrl.core.reference import Reference
-from sb3_softrl.engines.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
-from sb3_softrl.engines.observations import Observations
+from sb3_softrl.base.prior_model import Reference
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
+from sb3_softrl.policies.masks import require_a_choice
 
 PriorArgument = str | Sequence[float] | np.ndarray | BaseAlgorithm | None
 

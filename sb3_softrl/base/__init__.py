@@ -1,0 +1,3 @@
+"""The bases."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Errors, argument checks, schedules, spaces and other things that every layer needs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The engine that runs any policy, on any device, through PyTorch."""
+
+__all__: list[str] = []

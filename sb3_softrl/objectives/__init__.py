@@ -1,0 +1,3 @@
+"""Losses, and the rules that adapt their coefficients."""
+
+__all__: list[str] = []

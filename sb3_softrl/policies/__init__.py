@@ -1,0 +1,3 @@
+"""Action distributions, masks, priors and SoftQL's networks."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The model file, and the normaliser that goes with it."""
+
+__all__: list[str] = []
