@@ -13,8 +13,8 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from sb3_softrl import __version__, experiments
+from sb3_softrl.experiments.config.expressions import parse_option
 from sb3_softrl.experiments.errors import ExperimentError
-from sb3_softrl.experiments.expressions import parse_option
 from sb3_softrl.plugins import PluginError, get_algorithm, list_algorithms
 
 __all__ = ["main"]

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sb3_softrl.experiments.errors import ExperimentError
-    from sb3_softrl.experiments.evaluation import Evaluation, evaluate
-    from sb3_softrl.experiments.plots import plot
-    from sb3_softrl.experiments.reports import report
-    from sb3_softrl.experiments.restoring import load_run
-    from sb3_softrl.experiments.runs import Run
-    from sb3_softrl.experiments.supervision import TrainingInterrupted
-    from sb3_softrl.experiments.sweeps import Outcome, sweep
-    from sb3_softrl.experiments.training import resume, train
+    from sb3_softrl.experiments.reports.plots import plot
+    from sb3_softrl.experiments.reports.summary import report
+    from sb3_softrl.experiments.runs.evaluation import Evaluation, evaluate
+    from sb3_softrl.experiments.runs.folder import Run
+    from sb3_softrl.experiments.runs.restoring import load_run
+    from sb3_softrl.experiments.runs.supervision import TrainingInterrupted
+    from sb3_softrl.experiments.runs.training import resume, train
+    from sb3_softrl.experiments.sweeps.grid import Outcome, sweep
 
 __all__ = [
     "Evaluation",
@@ -31,18 +31,18 @@ __all__ = [
 
 # As in the top-level package, a name is imported on first use, which keeps `softrl --help` free of torch.
 _MODULES = {
-    "Evaluation": "evaluation",
+    "Evaluation": "runs.evaluation",
     "ExperimentError": "errors",
-    "Outcome": "sweeps",
-    "Run": "runs",
-    "TrainingInterrupted": "supervision",
-    "evaluate": "evaluation",
-    "load_run": "restoring",
-    "plot": "plots",
-    "report": "reports",
-    "resume": "training",
-    "sweep": "sweeps",
-    "train": "training",
+    "Outcome": "sweeps.grid",
+    "Run": "runs.folder",
+    "TrainingInterrupted": "runs.supervision",
+    "evaluate": "runs.evaluation",
+    "load_run": "runs.restoring",
+    "plot": "reports.plots",
+    "report": "reports.summary",
+    "resume": "runs.training",
+    "sweep": "sweeps.grid",
+    "train": "runs.training",
 }
 
 

@@ -4,8 +4,8 @@ import shutil
 import textwrap
 from collections import Counter
 
+from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.experiments.errors import ExperimentError
-from sb3_softrl.experiments.yaml_files import read_mapping
 from sb3_softrl.plugins import AlgorithmSpec
 
 _MAX_ENVS = 12

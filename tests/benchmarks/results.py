@@ -10,9 +10,9 @@ import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments import sweep
-from sb3_softrl.experiments.logs import read_curves
-from sb3_softrl.experiments.scores import read_score
-from sb3_softrl.experiments.tables import csv_table
+from sb3_softrl.experiments.reports.tables import csv_table
+from sb3_softrl.experiments.runs.logs import read_curves
+from sb3_softrl.experiments.runs.scores import read_score
 
 SCORES = Path(__file__).with_suffix(".csv")
 KEY = ("part", "algorithm", "env", "seed")

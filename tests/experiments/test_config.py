@@ -9,11 +9,11 @@ import torch as th
 import yaml
 
 from sb3_softrl.experiments import ExperimentError, load_run, train
-from sb3_softrl.experiments.config import check_block, model_arguments
-from sb3_softrl.experiments.environments import factories
-from sb3_softrl.experiments.expressions import parse_expression, parse_option, to_objects
-from sb3_softrl.experiments.training import plan_run
-from sb3_softrl.experiments.yaml_files import MAX_BYTES, MAX_DEPTH, read_mapping, write_mapping
+from sb3_softrl.experiments.config.blocks import check_block, model_arguments
+from sb3_softrl.experiments.config.environments import factories
+from sb3_softrl.experiments.config.expressions import parse_expression, parse_option, to_objects
+from sb3_softrl.experiments.config.yaml_files import MAX_BYTES, MAX_DEPTH, read_mapping, write_mapping
+from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.plugins import get_algorithm
 from tests.experiments.toys import MODULE
 

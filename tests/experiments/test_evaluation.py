@@ -11,7 +11,8 @@ from PIL import Image
 from stable_baselines3.common.results_plotter import load_results
 
 from sb3_softrl import KLPPO, load
-from sb3_softrl.experiments import Evaluation, ExperimentError, Run, episodes, evaluate, load_run, plot, report, resume
+from sb3_softrl.experiments import Evaluation, ExperimentError, Run, evaluate, load_run, plot, report, resume
+from sb3_softrl.experiments.runs import episodes
 from tests.experiments.toys import MODULE, quick
 
 FORMAT_1 = Path(__file__).with_name("run_format_1")

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sb3_softrl.experiments import ExperimentError, plot, plots
-from sb3_softrl.experiments.logs import read_curves
+from sb3_softrl.experiments import ExperimentError, plot
+from sb3_softrl.experiments.reports import plots
+from sb3_softrl.experiments.runs.logs import read_curves
 from tests.experiments.toys import quick
 
 

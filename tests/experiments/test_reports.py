@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sb3_softrl.experiments import ExperimentError, report, reports
-from sb3_softrl.experiments.aggregates import bootstrap_interval, interquartile_mean
+from sb3_softrl.experiments import ExperimentError, report
+from sb3_softrl.experiments.reports import summary as reports
+from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
 from tests.experiments.toys import quick
 
 

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from sb3_softrl.cli import main
-from sb3_softrl.experiments import ExperimentError, Run, evaluate, jobs, pools, resume, sweep
-from sb3_softrl.experiments.scores import measure_score
+from sb3_softrl.experiments import ExperimentError, Run, evaluate, resume, sweep
+from sb3_softrl.experiments.runs.scores import measure_score
+from sb3_softrl.experiments.sweeps import jobs, pools
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, SPY, interrupted, quick, signal_at, weights
 
 TINY = {"conf_file": PLAIN, "gym_packages": [MODULE], "hyperparams": SMALL, "episodes": 2}

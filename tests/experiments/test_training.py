@@ -14,9 +14,10 @@ from stable_baselines3.common.results_plotter import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_softrl.experience.stepping import is_passive
-from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, resume, supervision
-from sb3_softrl.experiments.logs import read_curves
-from sb3_softrl.experiments.runs import claim_folder, exclusive
+from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, resume
+from sb3_softrl.experiments.runs import supervision
+from sb3_softrl.experiments.runs.folder import claim_folder, exclusive
+from sb3_softrl.experiments.runs.logs import read_curves
 from sb3_softrl.plugins import get_algorithm, list_algorithms
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SPY, interrupted, quick, signal_at, weights
 

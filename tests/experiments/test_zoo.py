@@ -11,7 +11,7 @@ import pytest
 
 from sb3_softrl import KLPPO, SoftDQN
 from sb3_softrl.experiments import ExperimentError, evaluate, load_run, plot, report, resume
-from sb3_softrl.experiments.yaml_files import read_mapping
+from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.plugins import get_algorithm
 from tests.experiments.toys import quick
 

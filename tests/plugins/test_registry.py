@@ -10,7 +10,7 @@ import sb3_contrib
 import sb3_softrl
 from sb3_softrl.cli import main
 from sb3_softrl.experiments import evaluate, load_run, train
-from sb3_softrl.experiments.logs import read_curves
+from sb3_softrl.experiments.runs.logs import read_curves
 from sb3_softrl.plugins import AlgorithmSpec, PluginError, PluginWarning, get_algorithm, list_algorithms, registry
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/awr_plugin"

@@ -15,9 +15,9 @@ from typing import Any
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.jobs import Scoring, run_job
-from sb3_softrl.experiments.runs import LOCK, exclusive
-from sb3_softrl.experiments.scores import SCORE
+from sb3_softrl.experiments.runs.folder import LOCK, exclusive
+from sb3_softrl.experiments.runs.scores import SCORE
+from sb3_softrl.experiments.sweeps.jobs import Scoring, run_job
 
 logger = logging.getLogger(__name__)
 

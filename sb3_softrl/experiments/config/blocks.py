@@ -12,11 +12,11 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.experiments.environments import is_atari
+from sb3_softrl.experiments.config.environments import is_atari
+from sb3_softrl.experiments.config.expressions import Name, import_name, parse_expression, to_objects, to_plain
+from sb3_softrl.experiments.config.keywords import CALLABLE, Signature, check_scalar, convert, to_number
+from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame, closest, suggestion
-from sb3_softrl.experiments.expressions import Name, import_name, parse_expression, to_objects, to_plain
-from sb3_softrl.experiments.signatures import CALLABLE, Signature, check_scalar, convert, to_number
-from sb3_softrl.experiments.yaml_files import read_mapping
 from sb3_softrl.plugins import AlgorithmSpec
 
 logger = logging.getLogger(__name__)

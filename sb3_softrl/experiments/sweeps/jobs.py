@@ -19,8 +19,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sb3_softrl.experiments.errors import ExperimentError
-from sb3_softrl.experiments.runs import Run
-from sb3_softrl.experiments.scores import measure_score
+from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.scores import measure_score
 
 LOG = "sweep.log"
 
@@ -74,7 +74,7 @@ def _main(folder: str, scoring: str) -> int:
     threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:
-        from sb3_softrl.experiments.training import resume
+        from sb3_softrl.experiments.runs.training import resume
 
         resume(folder, num_threads=1)
         measure_score(Run.open(folder), **json.loads(scoring))

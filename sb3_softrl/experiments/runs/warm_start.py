@@ -11,11 +11,11 @@ from stable_baselines3.common.save_util import load_from_zip_file, recursive_get
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_softrl.experiments.checkpoints import REPLAY_BUFFER, load_buffer
+from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.expressions import to_plain
-from sb3_softrl.experiments.restoring import SavedModel, find_model, load_model, names_its_class, normalizer_of
-from sb3_softrl.experiments.runs import Run
+from sb3_softrl.experiments.runs.checkpoints import REPLAY_BUFFER, load_buffer
+from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.restoring import SavedModel, find_model, load_model, names_its_class, normalizer_of
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)

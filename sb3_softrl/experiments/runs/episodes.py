@@ -11,7 +11,7 @@ from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common import evaluation as unmasked
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.experiments.environments import is_atari
+from sb3_softrl.experiments.config.environments import is_atari
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import filelock
 
-from sb3_softrl.experiments.environments import find_env, is_evaluated_deterministically
+from sb3_softrl.experiments.config.environments import find_env, is_evaluated_deterministically
+from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, check_count, require
-from sb3_softrl.experiments.jobs import LOG, Scoring
-from sb3_softrl.experiments.pools import run_locally, run_on_cluster
-from sb3_softrl.experiments.runs import (
+from sb3_softrl.experiments.runs.folder import (
     LOCK,
     Run,
     claim_folder,
@@ -25,10 +24,11 @@ from sb3_softrl.experiments.runs import (
     settings_dir,
     write_settings,
 )
-from sb3_softrl.experiments.scores import DEFAULT_EPISODES, read_score
-from sb3_softrl.experiments.signals import exit_on_termination
-from sb3_softrl.experiments.training import PathLike, plan_run
-from sb3_softrl.experiments.yaml_files import write_mapping
+from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
+from sb3_softrl.experiments.runs.training import PathLike, plan_run
+from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring
+from sb3_softrl.experiments.sweeps.pools import run_locally, run_on_cluster
+from sb3_softrl.experiments.termination import exit_on_termination
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)

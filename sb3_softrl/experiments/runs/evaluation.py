@@ -11,12 +11,12 @@ import gymnasium as gym
 import numpy as np
 from scipy import stats
 
-from sb3_softrl.experiments.environments import close_env, is_evaluated_deterministically
-from sb3_softrl.experiments.episodes import play
+from sb3_softrl.experiments.config.environments import close_env, is_evaluated_deterministically
 from sb3_softrl.experiments.errors import blame, check_count
-from sb3_softrl.experiments.restoring import find_model, restore
-from sb3_softrl.experiments.threads import limited_threads
-from sb3_softrl.experiments.video import check_video, filming
+from sb3_softrl.experiments.runs.episodes import play
+from sb3_softrl.experiments.runs.restoring import find_model, restore
+from sb3_softrl.experiments.runs.threads import limited_threads
+from sb3_softrl.experiments.runs.video import check_video, filming
 
 
 @dataclass(frozen=True)

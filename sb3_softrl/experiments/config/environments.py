@@ -26,11 +26,11 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_softrl.envs.masks import InfoActionMask
+from sb3_softrl.experiments.config.expressions import import_name, to_objects
+from sb3_softrl.experiments.config.keywords import Signature
+from sb3_softrl.experiments.config.monitors import RecordCutEpisodes, monitored
 from sb3_softrl.experiments.errors import ExperimentError, blame, closest
-from sb3_softrl.experiments.expressions import import_name, to_objects
-from sb3_softrl.experiments.monitors import RecordCutEpisodes, monitored
-from sb3_softrl.experiments.signals import termination_signals
-from sb3_softrl.experiments.signatures import Signature
+from sb3_softrl.experiments.termination import termination_signals
 from sb3_softrl.policies.masks import RecordFinalMask
 
 logger = logging.getLogger(__name__)

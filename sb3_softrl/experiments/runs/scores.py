@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from sb3_softrl.experiments.errors import blame
-from sb3_softrl.experiments.runs import Run, read_json, write_json
+from sb3_softrl.experiments.runs.folder import Run, read_json, write_json
 
 SCORE = "score.json"
 DEFAULT_EPISODES = 100
@@ -37,8 +37,8 @@ def read_score(run: Run) -> Score | None:
 
 def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None) -> Score:
     """Evaluate the final model on one thread, and save the result."""
-    from sb3_softrl.experiments.evaluation import evaluate
-    from sb3_softrl.experiments.snapshots import read_state
+    from sb3_softrl.experiments.runs.evaluation import evaluate
+    from sb3_softrl.experiments.runs.model_files import read_state
 
     seed = (run.seed + _SEED_OFFSET) % 2**32
     device = run.args.get("device", "auto")

@@ -18,11 +18,8 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
 
-from sb3_softrl.experiments import snapshots
-from sb3_softrl.experiments.checkpoints import checkpoint_buffer, load_buffer
-from sb3_softrl.experiments.config import model_arguments, prior_path
-from sb3_softrl.experiments.devices import check_device
-from sb3_softrl.experiments.environments import (
+from sb3_softrl.experiments.config.blocks import model_arguments, prior_path
+from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
     factories,
@@ -31,14 +28,17 @@ from sb3_softrl.experiments.environments import (
     make_env,
     warn_of_lost_statistics,
 )
-from sb3_softrl.experiments.episodes import with_time_limit
+from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.inheritance import Inheritance
-from sb3_softrl.experiments.logs import ProgressWriter, rewind_logs
-from sb3_softrl.experiments.restoring import find_model, load_model, normalizer_of
-from sb3_softrl.experiments.runs import Run, claim_folder, folder_name, read_json, settings_dir, write_json
-from sb3_softrl.experiments.supervision import Supervisor
-from sb3_softrl.experiments.yaml_files import write_mapping
+from sb3_softrl.experiments.runs import model_files as snapshots
+from sb3_softrl.experiments.runs.checkpoints import checkpoint_buffer, load_buffer
+from sb3_softrl.experiments.runs.devices import check_device
+from sb3_softrl.experiments.runs.episodes import with_time_limit
+from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
+from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
+from sb3_softrl.experiments.runs.restoring import find_model, load_model, normalizer_of
+from sb3_softrl.experiments.runs.supervision import Supervisor
+from sb3_softrl.experiments.runs.warm_start import Inheritance
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
 from sb3_softrl.storage.normalizer import restore_normalizer

@@ -10,8 +10,8 @@ import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, require
-from sb3_softrl.experiments.logs import Curve, read_curves
-from sb3_softrl.experiments.runs import Run
+from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.logs import Curve, read_curves
 
 _RETURN = "Return (line: training, dots: evaluation)"
 _BETA, _TAU = "KL coefficient β", "Temperature τ"

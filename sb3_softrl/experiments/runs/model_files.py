@@ -15,9 +15,9 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.runs import FORMAT_VERSION, Run, check_version, settings_dir
-from sb3_softrl.experiments.yaml_files import read_mapping
+from sb3_softrl.experiments.runs.folder import FORMAT_VERSION, Run, check_version, settings_dir
 from sb3_softrl.storage.normalizer import describe_normalizer
 
 BEST = "best_model.zip"

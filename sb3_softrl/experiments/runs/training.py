@@ -15,15 +15,15 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_softrl.algorithms.reinforce import EndlessEpisodeError
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.experiments.assembly import assemble
-from sb3_softrl.experiments.checkpoints import save_final
-from sb3_softrl.experiments.config import check_block, resolve_config
-from sb3_softrl.experiments.environments import SETUP_ERRORS, VEC_ENVS, find_env
+from sb3_softrl.experiments.config.blocks import check_block, resolve_config
+from sb3_softrl.experiments.config.environments import SETUP_ERRORS, VEC_ENVS, find_env
+from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, require, suggestion
-from sb3_softrl.experiments.expressions import to_plain
-from sb3_softrl.experiments.restoring import find_model
-from sb3_softrl.experiments.runs import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
-from sb3_softrl.experiments.threads import limited_threads
+from sb3_softrl.experiments.runs.assembly import assemble
+from sb3_softrl.experiments.runs.checkpoints import save_final
+from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
+from sb3_softrl.experiments.runs.restoring import find_model
+from sb3_softrl.experiments.runs.threads import limited_threads
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)

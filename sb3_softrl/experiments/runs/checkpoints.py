@@ -10,9 +10,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import blame
-from sb3_softrl.experiments.logs import log_sizes
-from sb3_softrl.experiments.runs import Run, settings_dir
-from sb3_softrl.experiments.snapshots import CHECKPOINT, save_snapshot
+from sb3_softrl.experiments.runs.folder import Run, settings_dir
+from sb3_softrl.experiments.runs.logs import log_sizes
+from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_snapshot
 
 REPLAY_BUFFER = "replay_buffer.pkl"
 NORMALIZER = "vecnormalize.pkl"

@@ -15,8 +15,8 @@ from typing import Any
 import filelock
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.experiments.config.yaml_files import read_mapping, write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.yaml_files import read_mapping, write_mapping
 
 FORMAT_VERSION = 1
 LOCK = ".lock"

@@ -14,12 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.experiments.checkpoints import save_checkpoint
-from sb3_softrl.experiments.episodes import play
-from sb3_softrl.experiments.logs import append_evaluation
-from sb3_softrl.experiments.runs import Run
-from sb3_softrl.experiments.signals import handling, termination_signals
-from sb3_softrl.experiments.snapshots import BEST, CHECKPOINT, read_state, save_snapshot
+from sb3_softrl.experiments.runs.checkpoints import save_checkpoint
+from sb3_softrl.experiments.runs.episodes import play
+from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.logs import append_evaluation
+from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_snapshot
+from sb3_softrl.experiments.termination import handling, termination_signals
 
 CHECKPOINT_SECONDS = 600.0
 # How long a stop signal waits for the rollout under way, whose steps would otherwise teach nothing.

@@ -14,8 +14,8 @@ from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.experiments.config.expressions import Name
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.expressions import Name
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.aggregates import bootstrap_interval, interquartile_mean
 from sb3_softrl.experiments.errors import ExperimentError, require
-from sb3_softrl.experiments.logs import Curve, read_curves
-from sb3_softrl.experiments.plots import line_style, new_figure, save_figure
-from sb3_softrl.experiments.runs import Run, run_folders
-from sb3_softrl.experiments.scores import Score, measure_score, read_score
-from sb3_softrl.experiments.tables import csv_table, markdown_table, markdown_text
+from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
+from sb3_softrl.experiments.reports.plots import line_style, new_figure, save_figure
+from sb3_softrl.experiments.reports.tables import csv_table, markdown_table, markdown_text
+from sb3_softrl.experiments.runs.folder import Run, run_folders
+from sb3_softrl.experiments.runs.logs import Curve, read_curves
+from sb3_softrl.experiments.runs.scores import Score, measure_score, read_score
 
 logger = logging.getLogger(__name__)
 

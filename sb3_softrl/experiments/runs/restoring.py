@@ -17,15 +17,21 @@ from stable_baselines3.common.utils import LinearSchedule, check_for_correct_spa
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_softrl
-from sb3_softrl.experiments import snapshots
-from sb3_softrl.experiments.checkpoints import NORMALIZER
-from sb3_softrl.experiments.config import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
-from sb3_softrl.experiments.devices import check_device
-from sb3_softrl.experiments.environments import SETUP_ERRORS, close_env, find_env, make_env, warn_of_lost_statistics
-from sb3_softrl.experiments.episodes import with_time_limit
+from sb3_softrl.experiments.config.blocks import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
+from sb3_softrl.experiments.config.environments import (
+    SETUP_ERRORS,
+    close_env,
+    find_env,
+    make_env,
+    warn_of_lost_statistics,
+)
+from sb3_softrl.experiments.config.expressions import names_in, to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.expressions import names_in, to_plain
-from sb3_softrl.experiments.runs import Run, settings_dir
+from sb3_softrl.experiments.runs import model_files as snapshots
+from sb3_softrl.experiments.runs.checkpoints import NORMALIZER
+from sb3_softrl.experiments.runs.devices import check_device
+from sb3_softrl.experiments.runs.episodes import with_time_limit
+from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.storage.archive import MANIFEST
 from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer

@@ -1,0 +1,3 @@
+"""From a YAML file in the zoo's format to constructor arguments and envs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Tables and pictures of runs."""
+
+__all__: list[str] = []

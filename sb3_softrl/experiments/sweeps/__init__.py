@@ -1,0 +1,3 @@
+"""Many runs, on this machine or on a cluster."""
+
+__all__: list[str] = []
