@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
+from sb3_softrl.common.observations import map_arrays
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.interface import Surrogate
 from sb3_softrl.estimators.returns import discounted_sums, other_episode_means
@@ -174,7 +175,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         self._boundaries = [[0] for _ in range(env.num_envs)]
         if not np.all(self._last_episode_starts):
             with checked_statistics(self._vec_normalize_env):
-                self._last_obs = env.reset()  # type: ignore[assignment]
+                self._last_obs = map_arrays(np.array, env.reset())
             self._last_episode_starts = np.ones(env.num_envs, dtype=bool)
             check_finite("observation", self._last_obs)
 

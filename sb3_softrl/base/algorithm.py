@@ -24,7 +24,7 @@ from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule,
 from sb3_softrl.common.spaces import check_spaces
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
-from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics
+from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
 from sb3_softrl.policies.distributions import Family, discrete_family
 from sb3_softrl.policies.masks import RecordFinalMask
 from sb3_softrl.policies.priors import ModelPrior, Prior, PriorArgument, fixed_prior
@@ -299,15 +299,10 @@ class SoftAlgorithm(SavedAlgorithm, Generic[EngineT]):
                 return super().learn(total_timesteps, *args)  # type: ignore[safe-super]
         except NonFiniteError as error:
             self._last_obs = None  # The env has moved on, so learning again starts with a reset.
-            spec = self.env.get_attr("spec", 0)[0] if self.env.has_attr("spec") else None
             raise NonFiniteError(
-                f"{error} at step {self.num_timesteps} of {spec.id if spec else type(self._bare_env()).__name__}. "
+                f"{error} at step {self.num_timesteps} of {name_of(self.env)}. "
                 "Training stopped before this reached the weights."
             ) from None
-
-    def _bare_env(self) -> object:
-        env: Any = self.env.unwrapped  # type: ignore[union-attr]
-        return env.envs[0].unwrapped if hasattr(env, "envs") else env
 
     def _setup_learn(
         self,
@@ -329,6 +324,7 @@ class SoftAlgorithm(SavedAlgorithm, Generic[EngineT]):
         if self._engine is not None and self._engine.name != "numpy":
             self._engine = self._build_engine()
         self._refresh_engine()
+        self._last_obs = map_arrays(np.array, self._last_obs)  # The env may overwrite its own array.
         check_finite("observation", self._last_obs)
         normalizer = self._vec_normalize_env
         if normalizer is not None and normalizer.norm_reward and ever_positive(self.temperature):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.common.observations import Observations
-from sb3_softrl.policies.masks import mask_source, read_masks
+from sb3_softrl.common.observations import Observations, map_arrays
+from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
 from sb3_softrl.storage.normalizer import observation_moments
 
 Step = tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]
@@ -93,6 +93,7 @@ class Stepper:
         self.masked = self._ask_masks is not None
         self._parts = parts
         self._normalizer = unwrap_vec_normalize(env)
+        self._foreign = any(not type(layer).__module__.startswith("stable_baselines3.") for layer in layers_of(env))
         self._plain = type(env) is DummyVecEnv and env.keys == [None] and not {"step", "step_wait"} & set(vars(env))
 
     def masks(self) -> np.ndarray | None:
@@ -114,6 +115,8 @@ class Stepper:
             observations, rewards, dones, infos = self._step_plain(actions)
         else:
             observations, rewards, dones, infos = self.env.step(actions)
+        if self._foreign:  # It may give lists, flags that are numbers, or arrays that it overwrites at its next step.
+            observations, rewards, dones = map_arrays(np.array, observations), np.array(rewards), np.array(dones, bool)
         check_finite("reward", rewards)
         check_finite("observation", observations)
         for index in ended(dones):
@@ -142,3 +145,12 @@ def as_batch(observation: Any) -> Observations:
     if isinstance(observation, dict):
         return {key: np.asarray(part)[None] for key, part in observation.items()}
     return np.asarray(observation)[None]
+
+
+def name_of(env: VecEnv) -> str:
+    """The env's id, or else its class, for a message."""
+    with suppress(Exception):  # Not every VecEnv can answer.
+        if env.has_attr("spec") and (spec := env.get_attr("spec", 0)[0]):
+            return spec.id
+    inner = layers_of(env)[-1]
+    return type(inner.envs[0].unwrapped if isinstance(inner, DummyVecEnv) else inner).__name__

@@ -6,29 +6,35 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 # The key under which an env reports the mask of the state at which a time limit cut its episode.
 FINAL_MASK = "final_action_mask"
 
 
+def layers_of(env: VecEnv) -> list[Any]:
+    """A VecEnv and what it wraps, from the outside in."""
+    inner = getattr(env, "__dict__", {}).get("venv")
+    return [env] if inner is None else [env, *layers_of(inner)]
+
+
 def mask_source(env: VecEnv) -> Callable[[], Any] | None:
     """What gives one mask per env: a method of the VecEnv or of a wrapper around it, or else that of each env."""
-    layer: Any = env
-    while layer is not None:
-        if callable(getattr(type(layer), "action_masks", None)):
-            return layer.action_masks
-        layer = vars(layer).get("venv")
-    if not env.has_attr("action_masks"):
-        return None
-    # Fetching a method from a subprocess would pickle its whole env.
-    if not isinstance(env.unwrapped, SubprocVecEnv):
-        found = env.get_attr("action_masks", 0)[0]
-        if found is None:
+    for inner in layers_of(env):
+        if callable(getattr(type(inner), "action_masks", None)):
+            return inner.action_masks
+    try:
+        if not env.has_attr("action_masks"):
             return None
-        if not callable(found):
-            raise TypeError(f"The env's action_masks must be a method that returns the mask, got {found!r}")
-    return partial(env.env_method, "action_masks")
+        # Fetching a method from a subprocess would pickle its whole env.
+        found = env.env_method if isinstance(inner, SubprocVecEnv) else env.get_attr("action_masks", 0)[0]
+    except Exception:
+        if type(inner) in (DummyVecEnv, SubprocVecEnv):
+            raise
+        return None  # SB3 never asks, so many VecEnvs can only reset and step, and each fails here in its own way.
+    if isinstance(found, np.ndarray | list | tuple):
+        raise TypeError(f"The env's action_masks must be a method that returns the mask, got {found!r}")
+    return partial(env.env_method, "action_masks") if callable(found) else None
 
 
 def read_masks(masks: Any, parts: Sequence[slice], n_rows: int, name: str = "action_masks") -> np.ndarray:
