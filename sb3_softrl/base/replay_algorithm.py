@@ -21,6 +21,7 @@ from sb3_softrl.experience import replay
 from sb3_softrl.experience.stepping import ended, is_passive
 from sb3_softrl.policies.masks import FINAL_MASK, read_masks
 from sb3_softrl.storage.archive import PathOrFile, existing_file
+from sb3_softrl.storage.replay_file import write_buffer
 
 SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
 
@@ -94,7 +95,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[EngineT], OffPolicyAlgorithm):
         :param path: A path, to which ``.pkl`` is added if it has no suffix, or an open binary file.
         """
         with open_for_saving(path, ".pkl") as file:
-            pickle.dump(self.replay_buffer, file, protocol=5)
+            write_buffer(self.replay_buffer, file)  # type: ignore[arg-type]
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
         """Replace the replay buffer with a saved one. If that fails, the present one stays. The file is a pickle.

@@ -2,6 +2,7 @@
 
 import io
 import json
+import lzma
 import os
 import platform
 import zipfile
@@ -26,6 +27,9 @@ PRIOR = "prior.zip"
 MAX_MANIFEST_BYTES = 2**28
 
 PathOrFile = str | os.PathLike[str] | io.BufferedIOBase
+
+#: What reading a damaged zip can raise: a flipped bit in its index may ask for a password or another compression.
+DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
 _SECTIONS = ("spaces", "arguments", "state")
 _LIBRARIES = ("stable_baselines3", "torch", "gymnasium", "numpy")

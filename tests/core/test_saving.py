@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import resource
 import signal
 import subprocess
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 
@@ -183,8 +186,8 @@ def test_an_unpicklable_attribute_leaves_the_old_file(saved):
 
 def test_a_write_error_leaves_the_old_file(saved):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="too large"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    with pytest.raises(OSError, match=r"too large: .*(agent\.zip|buffer\.pkl)"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (512, limits[1]))
         try:
             saved[1]()
         finally:
@@ -209,7 +212,7 @@ model = sb3_softrl.load(sys.argv[1] + "/agent", device="cpu", gamma=0.5)
 for save, name in ((model.save, "agent"), (model.save_replay_buffer, "buffer")):
     if os.fork() == 0:
         signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512))
         save(f"{sys.argv[1]}/{name}")
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -223,7 +226,7 @@ def test_sigkill_in_the_middle_of_a_write_leaves_the_old_files(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path], capture_output=True, text=True)
     assert result.stdout.split() == ["-9", "-9"], result.stderr
-    assert [path.stat().st_size for path in tmp_path.glob(".*.partial")] == [4096, 4096]
+    assert [path.stat().st_size for path in tmp_path.glob(".*.partial")] == [512, 512]
     assert {path: path.read_bytes() for path in before} == before
 
 
@@ -242,7 +245,7 @@ def test_a_bad_replay_buffer_is_refused_and_the_present_one_stays(tmp_path):
     small("SoftDQN", make_vec_env(Noise, 2)).save_replay_buffer(path)
     with pytest.raises(ValueError, match="n_envs=2, but the model has 1"):
         model.load_replay_buffer(path)
-    path.write_bytes(path.read_bytes()[:2000])
+    path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match="truncated"):
         model.load_replay_buffer(path)
     assert model.replay_buffer.size() == 16
@@ -265,3 +268,27 @@ def test_an_unsquashed_policy_does_not_silently_become_a_squashed_one(tmp_path):
         small("KLPPO", Noise(action_space=BOX), temperature=0.1).set_parameters(tmp_path / "agent")
     with pytest.raises(ValueError, match="needs a tanh-squashed policy"):
         load(tmp_path / "agent", temperature=0.1)
+
+
+class Marked(ReplayBuffer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.marks = np.arange(self.buffer_size) == self.buffer_size - 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"optimize_memory_usage": True},
+        {"replay_buffer_class": Marked},
+        {"env": Noise(spaces.Dict({"a": BOX, "b": spaces.Discrete(2)})), "policy": "MultiInputPolicy"},
+    ],
+)
+def test_only_the_used_rows_of_a_replay_buffer_are_written_and_plain_pickle_restores_it(arguments):
+    model, file = small("SoftDQN", buffer_size=20_000, **arguments).learn(64), io.BytesIO()
+    model.save_replay_buffer(file)
+    assert file.tell() < 30_000 and b"sb3_softrl" not in file.getvalue()
+    loaded = pickle.loads(file.getvalue())
+    assert type(loaded) is type(model.replay_buffer)
+    np.testing.assert_equal(vars(loaded), vars(model.replay_buffer))
