@@ -7,7 +7,7 @@ export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 export MKL_NUM_THREADS := 1
 
-.PHONY: install demo test test-slow compat bench results docs lint format
+.PHONY: install demo test test-slow test-oldest compat bench results docs lint format
 
 install: $(READY)
 
@@ -27,6 +27,18 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+# Each dependency that a user installs, at the lowest version that pyproject.toml allows. On Linux, that release of
+# torch brings several GB of CUDA libraries.
+.venv-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -n '/^dependencies/,/^docs/p' pyproject.toml | grep -v '^docs' \
+		| grep -oE '[A-Za-z][][A-Za-z0-9_.-]*>=[0-9.]+' | sed 's/\[.*\]//; s/>=/==/' > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt -e ".[dev]"
+	touch $@
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest -q -n 2 --dist worksteal
 
 # SB3's own tests, from its source distribution, with this package's classes in place of SB3's.
 compat: $(READY)
