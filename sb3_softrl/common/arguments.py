@@ -78,12 +78,15 @@ def _train_freq(name: str, value: Any) -> Any:
     return integer(1)(name, value[0]), one_of("step", "episode")(f"the unit of {name}", value[1])
 
 
+def check_net_arch(net_arch: Any) -> None:
+    for part in net_arch.values() if isinstance(net_arch, dict) else [net_arch]:
+        for width in part if isinstance(part, list | tuple) else ():
+            if isinstance(width, Real) and (width < 1 or width % 1):
+                raise ValueError(f"each width in net_arch must be a whole number of at least 1, got {net_arch!r}")
+
+
 def _policy_kwargs(name: str, value: dict[str, Any]) -> dict[str, Any]:
-    architecture = value.get("net_arch")
-    for widths in architecture.values() if isinstance(architecture, dict) else [architecture]:
-        for width in widths if isinstance(widths, list) else ():
-            if isinstance(width, Real) and width < 1:
-                raise ValueError(f"net_arch in {name} must hold positive widths, got {architecture!r}")
+    check_net_arch(value.get("net_arch"))
     return value
 
 

@@ -26,9 +26,28 @@ def check_spaces(
         raise ValueError(f"A Box action space must hold floats, got {action_space}; use MultiDiscrete for integers")
     if isinstance(action_space, spaces.MultiDiscrete | spaces.MultiBinary) and len(action_space.shape) != 1:
         raise ValueError(f"Multi-dimensional {action_space} action space is not supported; flatten it")
-    for part in observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]:
-        if not isinstance(part, _OBSERVATIONS) or (isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1):
-            raise ValueError(
-                f"{algorithm} does not support the observation space {observation_space}; "
-                "wrap the env in gymnasium.wrappers.FlattenObservation"
-            )
+    check_observation_space(observation_space)
+
+
+def check_observation_space(space: spaces.Space) -> None:
+    parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+    for key, part in parts.items():
+        if isinstance(part, _OBSERVATIONS) and not (isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1):
+            continue
+        if type(part).__module__.startswith("minigrid."):
+            wrapper = "minigrid.wrappers.FlatObsWrapper"
+        elif _flattens(part):
+            wrapper = "gymnasium.wrappers.FlattenObservation"
+        elif len(parts) > 1:
+            wrapper = f"gymnasium.wrappers.FilterObservation, with filter_keys that leave out {key!r}"
+        else:
+            wrapper = "gymnasium.wrappers.TransformObservation, with a function that gives an array"
+        where = "" if key is None else f" under the key {key!r}"
+        raise ValueError(f"The observation space {part}{where} is not supported; wrap the env in {wrapper}")
+
+
+def _flattens(space: spaces.Space) -> bool:
+    try:
+        return space.is_np_flattenable
+    except NotImplementedError:
+        return False

@@ -18,7 +18,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from sb3_softrl.common.arguments import flag, integer
+from sb3_softrl.common.arguments import check_net_arch, flag, integer
 from sb3_softrl.common.observations import map_arrays
 from sb3_softrl.policies.mixture import LogisticMixture, output_bounds
 from sb3_softrl.policies.particles import ParticleEngine
@@ -218,5 +218,6 @@ def _split_layers(net_arch: Any) -> tuple[list[int], list[int]]:
     parts: list[Any] = [net_arch.get("pi"), net_arch.get("qf")] if isinstance(net_arch, dict) else [net_arch] * 2
     if not all(isinstance(part, list | tuple) for part in parts):
         raise ValueError(f"net_arch must be a list of widths or dict(pi=[...], qf=[...]), got {net_arch!r}")
-    proposal, critic = ([integer(1)("each width in net_arch", width) for width in part] for part in parts)
+    check_net_arch(net_arch)
+    proposal, critic = ([int(width) for width in part] for part in parts)
     return proposal, critic

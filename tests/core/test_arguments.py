@@ -123,3 +123,16 @@ def test_adapted_values_are_read_only(name, value):
 def test_a_layer_needs_a_width():
     with pytest.raises(ValueError, match=r"net_arch .* got \[8, 0\]"):
         small("SoftDQN", policy_kwargs={"net_arch": [8, 0]})
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (spaces.Tuple([BOX, BOX]), r"Tuple\(.*FlattenObservation"),
+        (spaces.Dict({"a": BOX, "b": spaces.Sequence(BOX)}), r"Sequence.* under the key 'b'.*FilterObservation"),
+        (spaces.Sequence(BOX), "TransformObservation"),
+    ],
+)
+def test_an_unsupported_observation_space_is_named_with_a_wrapper(space, message):
+    with pytest.raises(ValueError, match=message):
+        small("KLPPO", Noise(space))
