@@ -11,6 +11,12 @@ import torch as th
 State = dict[str, Any]
 
 
+def _backend(device: th.device) -> Any:
+    """``torch.cuda``, ``torch.mps`` or the like, if the device has a generator of its own."""
+    backend = getattr(th, device.type, None)
+    return backend if hasattr(backend, "get_rng_state") else None
+
+
 def _read_globals(device: th.device) -> State:
     legacy: Any = np.random.get_state()
     _, key, *rest = legacy
@@ -20,8 +26,8 @@ def _read_globals(device: th.device) -> State:
         "numpy": [key.tolist(), *rest],
         "torch": th.get_rng_state().numpy().tobytes().hex(),
     }
-    if device.type == "cuda":
-        state["cuda"] = th.cuda.get_rng_state(device).numpy().tobytes().hex()
+    if backend := _backend(device):
+        state[device.type] = backend.get_rng_state(device).numpy().tobytes().hex()
     return state
 
 
@@ -34,8 +40,8 @@ def _write_globals(state: State, device: th.device) -> None:
     key, position, has_spare, spare = state["numpy"]
     np.random.set_state(("MT19937", key, position, has_spare, spare))
     th.set_rng_state(tensor(state["torch"]))
-    if device.type == "cuda" and "cuda" in state:
-        th.cuda.set_rng_state(tensor(state["cuda"]), device)
+    if device.type in state:
+        _backend(device).set_rng_state(tensor(state[device.type]), device)
 
 
 @contextmanager
@@ -66,9 +72,8 @@ class Randomness:
             random.seed(int(seeds.integers(2**32)))
             np.random.seed(seeds.integers(2**32))
             th.default_generator.manual_seed(int(seeds.integers(2**32)))
-            if device.type == "cuda":
-                with th.cuda.device(device):
-                    th.cuda.manual_seed(int(seeds.integers(2**32)))
+            if backend := _backend(device):
+                backend.set_rng_state(th.Generator(device).manual_seed(int(seeds.integers(2**32))).get_state(), device)
             self._globals = _read_globals(device)
 
     @property

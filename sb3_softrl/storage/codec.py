@@ -138,6 +138,13 @@ def _decode_array(entries: dict[str, Any]) -> np.ndarray:
     return np.full(entries["shape"], flat[0]) if len(flat) == 1 else flat.reshape(entries["shape"])
 
 
+def _decode_box(entries: dict[str, Any]) -> spaces.Box:
+    low, high = entries["low"], entries["high"]
+    if not low.dtype == high.dtype == entries["dtype"]:
+        raise TypeError(f"a Box of {entries['dtype']} with bounds of {low.dtype} and {high.dtype}")
+    return spaces.Box(low, high, dtype=low.dtype)
+
+
 def _decode_record(entries: dict[str, Any]) -> Any:
     if not entries["class"].startswith(_RECORDS):
         raise KeyError(entries["class"])
@@ -157,8 +164,9 @@ _DECODERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "record": _decode_record,
     "TrainFreq": lambda entries: TrainFreq(entries["frequency"], TrainFrequencyUnit(entries["unit"])),
     "path": lambda entries: Path(entries["value"]),
-    "Box": lambda entries: spaces.Box(**entries),
-    "Discrete": lambda entries: spaces.Discrete(**entries),
+    "Box": _decode_box,
+    # Gymnasium takes a dtype here only from 1.2.2 on.
+    "Discrete": lambda entries: spaces.Discrete(**{key: item for key, item in entries.items() if item != "int64"}),
     "MultiDiscrete": lambda entries: spaces.MultiDiscrete(**entries),
     "MultiBinary": lambda entries: spaces.MultiBinary(**entries),
     # A list of pairs keeps the order of the keys, and with it the order of the network's inputs.

@@ -61,10 +61,10 @@ class AutogradEngine(Engine):
         for parameter in spared:
             parameter.grad = None
         trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = th.nn.utils.get_total_norm([p.grad for p in trained], foreach=True)
+        norm = th.nn.utils.get_total_norm([p.grad for p in trained])
         require_finite("gradient", norm.item())
         if norm > max_grad_norm:
-            th.nn.utils.clip_grads_with_norm_(trained, max_grad_norm, norm, foreach=True)
+            th.nn.utils.clip_grads_with_norm_(trained, max_grad_norm, norm)
         # On the CPU, Adam defaults to a slow loop. The flag is set for this step only, so it is never saved.
         fusable = type(optimizer) is th.optim.Adam and self._device.type == "cpu"
         groups = [g for g in optimizer.param_groups if fusable and g["fused"] is None and g["foreach"] is None]

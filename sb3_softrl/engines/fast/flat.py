@@ -1,12 +1,16 @@
 """Torch parameters and Adam's state as views of flat NumPy vectors, so that both libraries see one memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch as th
 from torch.autograd.graph import increment_version
+from torch.optim.adam import adam
 
 from sb3_softrl.common.errors import require_finite
 
@@ -87,9 +91,9 @@ class FlatAdam:
             gradient *= max_grad_norm / (norm + 1e-6)
         steps += 1
         together = steps[0] == steps[-1]
-        group = self._optimizer.param_groups[0]
+        group, kernel = self._optimizer.param_groups[0], _adam_kernel()
         for run in [(first, last)] if together else [(one, one) for one in range(first, last + 1)]:
-            th._fused_adam_(
+            kernel(
                 *self._runs[run][2],
                 lr=float(group["lr"]),
                 beta1=float(group["betas"][0]),
@@ -103,6 +107,28 @@ class FlatAdam:
             for moment in (self._mean, self._square):
                 moment *= np.abs(moment) > _NEGLIGIBLE
         self._weights.mark_changed()
+
+
+def _public_adam(*tensors: Any, **settings: Any) -> None:
+    """One step of Adam whose count has been raised already. Torch's function raises the count too."""
+    weights, gradients, means, squares, maxima, steps = tensors
+    adam(weights, gradients, means, squares, maxima, [step - 1 for step in steps], foreach=False, **settings)
+
+
+@cache
+def _adam_kernel() -> Callable[..., None]:
+    """Torch's fused kernel is several times faster, but private. It is used only if it gives the public result."""
+
+    def result(kernel: Callable[..., None]) -> th.Tensor:
+        rows = th.tensor([[1.0, -2.0], [0.5, 3.0], [0.25, -1.0], [2.0, 4.0]], dtype=th.float32, device="cpu")
+        settings = {"lr": 0.1, "beta1": 0.8, "beta2": 0.9, "weight_decay": 0.3, "eps": 0.2}
+        kernel(*([row] for row in rows), [], [rows.new_tensor(3.0)], **settings, amsgrad=False, maximize=False)
+        return rows[[0, 2, 3]]
+
+    with suppress(AttributeError, TypeError, RuntimeError):
+        if th.allclose(result(th._fused_adam_), result(_public_adam)):
+            return th._fused_adam_
+    return _public_adam
 
 
 def _adopt(view: np.ndarray, tensor: th.Tensor | None) -> th.Tensor:
