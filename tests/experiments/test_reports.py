@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from sb3_softrl.experiments import ExperimentError, report
-from sb3_softrl.experiments.reports import summary as reports
+from sb3_softrl.experiments.reports import summary
 from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
 from tests.experiments.toys import quick
 
@@ -45,8 +45,8 @@ def test_the_interval_is_that_of_all_possible_resamples():
 
 
 def test_table_csv_and_curves_hold_the_statistics_over_seeds(tmp_path, monkeypatch):
-    figures, save = [], reports.save_figure
-    monkeypatch.setattr(reports, "save_figure", lambda figure, *rest: (figures.append(figure), save(figure, *rest)))
+    figures, save = [], summary.save_figure
+    monkeypatch.setattr(summary, "save_figure", lambda figure, *rest: (figures.append(figure), save(figure, *rest)))
     for seed, score in enumerate([10, 20, 40, 1000]):
         fake_run(tmp_path, seed, score)
         fake_run(tmp_path, seed, -500, "ppo")
@@ -61,8 +61,8 @@ def test_table_csv_and_curves_hold_the_statistics_over_seeds(tmp_path, monkeypat
         ["Other-v0", "ppo", "1", "100", "0.25", "0.25", "n/a", "0.0"],
     ]
     assert "kl_ppo/Env-v0_5: not finished" in text
-    summary = rows(tmp_path / "report.csv")
-    assert [(row["iqm"], row["iqm_low"]) for row in summary] == [("30.0", "10.0"), ("-500.0", "-500.0"), ("0.25", "")]
+    listed = rows(tmp_path / "report.csv")
+    assert [(row["iqm"], row["iqm_low"]) for row in listed] == [("30.0", "10.0"), ("-500.0", "-500.0"), ("0.25", "")]
     assert [float(row["mean_return"]) for row in rows(tmp_path / "scores.csv")] == [10, 20, 40, 1000, *[-500] * 4, 0.25]
     first, second = figures[0].axes
     steps, returns = first.lines[0].get_data()

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.experiments.config.environments import is_atari
 from sb3_softrl.experiments.config.expressions import Name, import_name, parse_expression, to_objects, to_plain
-from sb3_softrl.experiments.config.keywords import CALLABLE, Signature, check_scalar, convert, to_number
+from sb3_softrl.experiments.config.keywords import CALLABLE, Keywords, check_scalar, convert, to_number
 from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame, closest, suggestion
 from sb3_softrl.plugins import AlgorithmSpec
@@ -80,7 +80,7 @@ def _choose_block(
     if path.suffix == ".py":
         raise ExperimentError(f"{path}: a config must be YAML; `softrl zoo train` runs Python configs")
     blocks = read_mapping(path)
-    if keys := [key for key in _signature(cls).kinds if key in blocks]:  # one bare block, such as a run's config.yml
+    if keys := [key for key in _keys_of(cls).kinds if key in blocks]:  # one bare block, such as a run's config.yml
         if nested := [key for key in blocks if key in (env.id, "default")]:
             raise ExperimentError(f"{path}: the key {keys[0]!r} stands beside the block {nested[0]!r}; indent it")
         return None, blocks
@@ -125,21 +125,21 @@ def _defaults(cls: Any) -> dict[str, Any]:
     return config
 
 
-def _signature(cls: type) -> Signature:
-    own = Signature.of(cls)
+def _keys_of(cls: type) -> Keywords:
+    own = Keywords.of(cls)
     kinds = {name: kind for name, kind in own.kinds.items() if name not in _FLAGS}
     noise = _NOISE_KEYS if "action_noise" in kinds else {}
-    return Signature({"policy": set(), **kinds, **noise, **{key: set() for key in _ZOO_KEYS}}, own.is_open)
+    return Keywords({"policy": set(), **kinds, **noise, **{key: set() for key in _ZOO_KEYS}}, own.is_open)
 
 
 def check_block(block: dict[str, Any], cls: Any) -> dict[str, Any]:
     """Check one block against ``cls`` and give each value its one spelling. Wrappers are not imported yet."""
-    signature = _signature(cls)
+    accepted = _keys_of(cls)
     checked = {}
     for key, value in to_plain(block).items():
         if key in _FLAGS:
             raise ExperimentError(f"{key} does not belong in a config; pass {_FLAGS[key]}")
-        signature.check_name(key)
+        accepted.check_name(key)
         if key in _ZOO_KEYS:
             checked[key] = check_zoo_value(key, value)
         elif key == "policy":
@@ -149,7 +149,7 @@ def check_block(block: dict[str, Any], cls: Any) -> dict[str, Any]:
             if key == "policy_kwargs" and checked[key]:
                 _check_widths(checked[key].get("net_arch"))
         else:
-            checked[key] = _argument(key, value, signature.kinds.get(key, set()))
+            checked[key] = _argument(key, value, accepted.kinds.get(key, set()))
     return checked
 
 
@@ -173,11 +173,11 @@ def check_zoo_value(key: str, value: Any) -> Any:
         if value is None or isinstance(value, bool):
             return bool(value)
         options = _keywords(key, value)
-        signature = Signature.of(VecNormalize)
+        accepted = Keywords.of(VecNormalize)
         with blame(key):
-            options = signature.fit(options)
+            options = accepted.fit(options)
             for name, option in options.items():
-                check_scalar(name, option, signature.kinds[name])
+                check_scalar(name, option, accepted.kinds[name])
         return options or True
     return _keywords(key, value)
 
@@ -248,7 +248,7 @@ def prior_path(config: dict[str, Any]) -> Path | None:
 
 def model_arguments(config: dict[str, Any], cls: Any, action_space: gym.Space | None = None) -> dict[str, Any]:
     """Build the objects that a checked config describes, as keyword arguments for ``cls``. A prior stays a path."""
-    kinds = Signature.of(cls).kinds
+    kinds = Keywords.of(cls).kinds
     arguments = {}
     for key, value in config.items():
         if key in _ZOO_KEYS or key in _NOISE_KEYS:
@@ -262,7 +262,7 @@ def model_arguments(config: dict[str, Any], cls: Any, action_space: gym.Space | 
     if arguments.get("policy_kwargs"):
         policy = cls.policy_aliases.get(arguments["policy"], arguments["policy"])
         with blame("policy_kwargs"):
-            arguments["policy_kwargs"] = Signature.of(policy).fit(arguments["policy_kwargs"])
+            arguments["policy_kwargs"] = Keywords.of(policy).fit(arguments["policy_kwargs"])
     if config.get("noise_type"):
         if not isinstance(action_space, gym.spaces.Box) or "noise_std" not in config:
             raise ExperimentError("noise_type needs noise_std, and an env with Box actions")

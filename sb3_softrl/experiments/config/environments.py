@@ -27,7 +27,7 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_softrl.envs.masks import InfoActionMask
 from sb3_softrl.experiments.config.expressions import import_name, to_objects
-from sb3_softrl.experiments.config.keywords import Signature
+from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.monitors import RecordCutEpisodes, monitored
 from sb3_softrl.experiments.errors import ExperimentError, blame, closest
 from sb3_softrl.experiments.termination import termination_signals
@@ -70,7 +70,7 @@ def factories(config: dict[str, Any], key: str) -> list[functools.partial[Any]]:
         with blame(key):
             target = import_name(name)
             with blame(name):
-                result.append(functools.partial(target, **Signature.of(target).fit(to_objects(arguments))))
+                result.append(functools.partial(target, **Keywords.of(target).fit(to_objects(arguments))))
     return result
 
 
@@ -91,10 +91,10 @@ def warn_of_lost_statistics(config: dict[str, Any]) -> None:
 
 def _env_arguments(spec: EnvSpec, arguments: dict[str, Any]) -> dict[str, Any]:
     creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    own = Signature.of(creator)
+    own = Keywords.of(creator)
     of_make: dict[str, set[Any]] = {"max_episode_steps": {int, type(None)}, "disable_env_checker": {bool}}
     with blame("env_kwargs"):
-        return Signature({**own.kinds, **of_make}, own.is_open).fit(to_objects(arguments))
+        return Keywords({**own.kinds, **of_make}, own.is_open).fit(to_objects(arguments))
 
 
 def make_env(
@@ -121,7 +121,7 @@ def make_env(
         )
     env_arguments = _env_arguments(spec, config.get("env_kwargs", {}))
     with blame("monitor_kwargs"):
-        monitor_options = Signature.of(Monitor).fit(config.get("monitor_kwargs", {}))
+        monitor_options = Keywords.of(Monitor).fit(config.get("monitor_kwargs", {}))
     wrappers = factories(config, "env_wrapper")
     vec_wrappers: Sequence[Callable[..., VecEnv]] = factories(config, "vec_env_wrapper")
 

@@ -18,7 +18,7 @@ CALLABLE: Any = collections.abc.Callable
 
 
 @dataclass(frozen=True)
-class Signature:
+class Keywords:
     """
     The keyword arguments of a class or function.
 
@@ -30,7 +30,7 @@ class Signature:
     is_open: bool = False
 
     @classmethod
-    def of(cls, target: Any) -> "Signature":
+    def of(cls, target: Any) -> "Keywords":
         """Read ``target``'s signature, following ``**kwargs`` into its base classes."""
         functions = [target]
         if isinstance(target, type):

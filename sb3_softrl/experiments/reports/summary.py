@@ -16,7 +16,7 @@ from sb3_softrl.experiments.reports.plots import line_style, new_figure, save_fi
 from sb3_softrl.experiments.reports.tables import csv_table, markdown_table, markdown_text
 from sb3_softrl.experiments.runs.folder import Run, run_folders
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
-from sb3_softrl.experiments.runs.scores import Score, measure_score, read_score
+from sb3_softrl.experiments.runs.scores import RunScore, measure_score, read_score
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _LEGEND = (
     "interquartile mean of those scores, with a 95% bootstrap interval. Time is the median seconds of training."
 )
 
-_Scored = tuple[Run, Score]
+_Scored = tuple[Run, RunScore]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _legend(groups: list[_Group]) -> str:
     return _LEGEND.format(episodes=" or ".join(map(str, episodes)), actions=" or ".join(actions))
 
 
-def _settings(run: Run, score: Score) -> dict[str, Any]:
+def _settings(run: Run, score: RunScore) -> dict[str, Any]:
     settings = {**run.config, "deterministic": score.deterministic, "episodes": score.episodes}
     if run.format_version is None and run.args.get("n_timesteps", -1) > 0:  # rl_zoo3 leaves -n out of config.yml
         settings["n_timesteps"] = run.args["n_timesteps"]

@@ -30,15 +30,15 @@ from sb3_softrl.experiments.config.environments import (
 )
 from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.runs import model_files as snapshots
 from sb3_softrl.experiments.runs.checkpoints import checkpoint_buffer, load_buffer
-from sb3_softrl.experiments.runs.devices import check_device
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
+from sb3_softrl.experiments.runs.hardware import check_device
 from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
+from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state
 from sb3_softrl.experiments.runs.restoring import find_model, load_model, normalizer_of
 from sb3_softrl.experiments.runs.supervision import Supervisor
-from sb3_softrl.experiments.runs.warm_start import Inheritance
+from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
 from sb3_softrl.storage.normalizer import restore_normalizer
@@ -58,15 +58,15 @@ def assemble(
     cls: Any = get_algorithm(run.algo).cls
     spec = find_env(run.env_id, run.args["gym_packages"])
     check_device(run.args["device"])
-    checkpoint = run.path / snapshots.CHECKPOINT
-    state = (snapshots.read_state(checkpoint) if checkpoint.exists() else None) or {}
+    checkpoint = run.path / CHECKPOINT
+    state = (read_state(checkpoint) if checkpoint.exists() else None) or {}
     step = state.get("timesteps", 0)
     rewind_logs(run.path, state.get("log_sizes", {}), step)
     # With the original seed, a resumed run would replay its first episodes.
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
 
-    start = Inheritance.of(run) if run.args["trained_agent"] and not state else None
+    start = WarmStart.of(run) if run.args["trained_agent"] and not state else None
     normalize = _fresh_normalizer(run.config, training=True)
     if state.get("normalizer"):
         normalize = functools.partial(restore_normalizer, saved=state["normalizer"], training=True)
@@ -138,7 +138,7 @@ def _load_prior(path: Path, env: VecEnv, device: str) -> BaseAlgorithm:
     return prior
 
 
-def _new_model(cls: Any, run: Run, env: VecEnv, start: Inheritance | None) -> BaseAlgorithm:
+def _new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
         arguments["prior"] = _load_prior(path, env, run.args["device"])
@@ -168,7 +168,7 @@ def _check_policy(policy: str | type, space: spaces.Space) -> None:
 
 
 def _resumed_model(cls: Any, run: Run, env: VecEnv, step: int, seed: int) -> BaseAlgorithm:
-    model = cls.load(run.path / snapshots.CHECKPOINT, env=env, device=run.args["device"])
+    model = cls.load(run.path / CHECKPOINT, env=env, device=run.args["device"])
     if isinstance(model, OffPolicyAlgorithm):
         load_buffer(model, checkpoint_buffer(run.path, step))
     model.set_random_seed(seed)

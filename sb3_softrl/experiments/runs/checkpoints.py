@@ -12,7 +12,7 @@ from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import blame
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.experiments.runs.logs import log_sizes
-from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_snapshot
+from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_model
 
 REPLAY_BUFFER = "replay_buffer.pkl"
 NORMALIZER = "vecnormalize.pkl"
@@ -38,7 +38,7 @@ def save_checkpoint(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
     """The zip is written after its buffer and before the old one goes, so a kill always leaves a matching pair."""
     buffer = checkpoint_buffer(run.path, model.num_timesteps)
     _save_buffer(model, buffer)
-    save_snapshot(model, run, run.path / CHECKPOINT, wall_time=wall_time, log_sizes=log_sizes(run.path))
+    save_model(model, run, run.path / CHECKPOINT, wall_time=wall_time, log_sizes=log_sizes(run.path))
     _remove_buffers(run.path, keep=buffer)
 
 
@@ -49,7 +49,7 @@ def save_final(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
     if (normalizer := model.get_vec_normalize_env()) is not None:
         with atomic_write(settings_dir(run) / NORMALIZER) as file:  # for rl_zoo3's tools
             pickle.dump(normalizer, file)
-    save_snapshot(model, run, run.model_path, wall_time=wall_time)
+    save_model(model, run, run.model_path, wall_time=wall_time)
     (run.path / CHECKPOINT).unlink(missing_ok=True)
     _remove_buffers(run.path)
 

@@ -14,8 +14,8 @@ from scipy import stats
 from sb3_softrl.experiments.config.environments import close_env, is_evaluated_deterministically
 from sb3_softrl.experiments.errors import blame, check_count
 from sb3_softrl.experiments.runs.episodes import play
+from sb3_softrl.experiments.runs.hardware import limited_threads
 from sb3_softrl.experiments.runs.restoring import find_model, restore
-from sb3_softrl.experiments.runs.threads import limited_threads
 from sb3_softrl.experiments.runs.video import check_video, filming
 
 

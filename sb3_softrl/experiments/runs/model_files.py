@@ -1,7 +1,7 @@
 """
 Model files that carry their run's state.
 
-A snapshot is the model's own zip plus ``run/state.json`` and ``run/config.yml``. Weights and normaliser are therefore
+Such a file is the model's own zip plus ``run/state.json`` and ``run/config.yml``. Weights and normaliser are therefore
 replaced in one atomic step and can't be paired wrongly, whichever class the model has.
 """
 
@@ -28,7 +28,7 @@ _CONFIG = "run/config.yml"
 _MAX_STATE_BYTES = 2**27
 
 
-def save_snapshot(model: BaseAlgorithm, run: Run, path: Path, **extra: Any) -> None:
+def save_model(model: BaseAlgorithm, run: Run, path: Path, **extra: Any) -> None:
     """Save ``model`` with its normaliser, what names its env, and ``extra``."""
     state = {
         "format_version": FORMAT_VERSION,
@@ -49,7 +49,7 @@ def save_snapshot(model: BaseAlgorithm, run: Run, path: Path, **extra: Any) -> N
 
 
 def read_state(path: Path) -> dict[str, Any] | None:
-    """Return a snapshot's state, or None for a model that was saved in another way."""
+    """Return the run's state, or None for a model that was saved in another way."""
     with blame(f"{path} is not a whole model file", zipfile.BadZipFile, zlib.error, ValueError, RecursionError):
         with zipfile.ZipFile(path) as archive:
             if _STATE not in archive.namelist():

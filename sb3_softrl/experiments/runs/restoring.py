@@ -27,11 +27,11 @@ from sb3_softrl.experiments.config.environments import (
 )
 from sb3_softrl.experiments.config.expressions import names_in, to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.runs import model_files as snapshots
 from sb3_softrl.experiments.runs.checkpoints import NORMALIZER
-from sb3_softrl.experiments.runs.devices import check_device
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
+from sb3_softrl.experiments.runs.hardware import check_device
+from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_config, read_state
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.storage.archive import MANIFEST
 from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer
@@ -61,7 +61,7 @@ class SavedModel:
     A model file and what is known of its origin, read without importing or unpickling anything that it names.
 
     :param config: The keys of its config that describe the env.
-    :param normalizer: A snapshot's own statistics, or the path of rl_zoo3's pickle.
+    :param normalizer: The statistics in the file, or the path of rl_zoo3's pickle.
     :param replacements: Attributes to use in place of the saved ones.
     """
 
@@ -86,8 +86,8 @@ def find_model(path: str | os.PathLike[str], best: bool = False) -> SavedModel:
             raise ExperimentError(f"{path} does not exist")
         path = Path(f"{path}.zip")
 
-    if (state := snapshots.read_state(path)) is not None:
-        config = _env_config(snapshots.read_config(path), path)
+    if (state := read_state(path)) is not None:
+        config = _env_config(read_config(path), path)
         return SavedModel(path, state["algo"], state["env"], state["gym_packages"], config, state["normalizer"])
     if not _is_named_by_a_run(path):
         return SavedModel(path)
@@ -113,20 +113,20 @@ def _zoo_schedules(run: Run) -> dict[str, Any]:
 def _is_named_by_a_run(path: Path) -> bool:
     """A zip that merely lies in a run folder, or in ``logs/<algo>``, is not that run's model."""
     names = [file.parent.name for file in path.parent.glob("*/args.yml")]
-    return len(names) == 1 and (path.name in (f"{names[0]}.zip", snapshots.BEST) or path.match("rl_model_*_steps.zip"))
+    return len(names) == 1 and (path.name in (f"{names[0]}.zip", BEST) or path.match("rl_model_*_steps.zip"))
 
 
 def _choose_file(run: Run, best: bool) -> Path:
     if best:
-        if not (run.path / snapshots.BEST).exists():
-            raise ExperimentError(f"{run.path} has no {snapshots.BEST}: it was not evaluated in training (--eval-freq)")
-        return run.path / snapshots.BEST
+        if not (run.path / BEST).exists():
+            raise ExperimentError(f"{run.path} has no {BEST}: it was not evaluated in training (--eval-freq)")
+        return run.path / BEST
     if run.finished:
         return run.model_path
-    if not (run.path / snapshots.CHECKPOINT).exists():
+    if not (run.path / CHECKPOINT).exists():
         raise ExperimentError(f"{run.path} has no final model and no checkpoint yet")
     logger.warning("%s is not finished: using its checkpoint", run.path)
-    return run.path / snapshots.CHECKPOINT
+    return run.path / CHECKPOINT
 
 
 def _env_config(config: dict[str, Any], source: Path) -> dict[str, Any]:

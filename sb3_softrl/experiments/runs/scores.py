@@ -14,7 +14,7 @@ _SEED_OFFSET = 2**31
 
 
 @dataclass(frozen=True)
-class Score:
+class RunScore:
     """
     :param wall_time: Seconds of training, or None in a folder that rl_zoo3 wrote.
     """
@@ -26,16 +26,16 @@ class Score:
     wall_time: float | None
 
 
-def read_score(run: Run) -> Score | None:
+def read_score(run: Run) -> RunScore | None:
     path = run.path / SCORE
     if not (run.finished and path.exists()):
         return None
     record = read_json(path)
     with blame(f"{path} lacks an entry", KeyError):
-        return Score(**{field.name: record[field.name] for field in dataclasses.fields(Score)})
+        return RunScore(**{field.name: record[field.name] for field in dataclasses.fields(RunScore)})
 
 
-def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None) -> Score:
+def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None) -> RunScore:
     """Evaluate the final model on one thread, and save the result."""
     from sb3_softrl.experiments.runs.evaluation import evaluate
     from sb3_softrl.experiments.runs.model_files import read_state
@@ -44,6 +44,6 @@ def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: boo
     device = run.args.get("device", "auto")
     result = evaluate(run.path, episodes=episodes, deterministic=deterministic, seed=seed, device=device, num_threads=1)
     wall_time = (read_state(run.model_path) or {}).get("wall_time")
-    score = Score(result.mean, episodes, result.deterministic, result.timesteps, wall_time)
+    score = RunScore(result.mean, episodes, result.deterministic, result.timesteps, wall_time)
     write_json(run.path / SCORE, {**dataclasses.asdict(score), "seed": seed, "returns": result.returns})
     return score

@@ -18,7 +18,7 @@ from sb3_softrl.experiments.runs.checkpoints import save_checkpoint
 from sb3_softrl.experiments.runs.episodes import play
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.logs import append_evaluation
-from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_snapshot
+from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_model
 from sb3_softrl.experiments.termination import handling, termination_signals
 
 CHECKPOINT_SECONDS = 600.0
@@ -118,7 +118,7 @@ class Supervisor(BaseCallback):
         step = self.num_timesteps
         if step >= self._next_copy:
             self._next_copy = _next_multiple(step, self._run.args["save_freq"])
-            save_snapshot(self.model, self._run, self._run.path / f"rl_model_{step}_steps.zip")
+            save_model(self.model, self._run, self._run.path / f"rl_model_{step}_steps.zip")
         if step >= self._next_evaluation:
             self._next_evaluation = _next_multiple(step, self._run.args["eval_freq"])
             # The last one waits for the last update.
@@ -175,5 +175,5 @@ class Supervisor(BaseCallback):
             self.logger.record("eval/mean_ep_length", float(np.mean(lengths)))
             if mean_return > self._best:
                 self._best = mean_return
-                save_snapshot(self.model, self._run, self._run.path / BEST, mean_return=mean_return)
+                save_model(self.model, self._run, self._run.path / BEST, mean_return=mean_return)
         self._clock_origin += time.monotonic() - started

@@ -22,8 +22,8 @@ from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, r
 from sb3_softrl.experiments.runs.assembly import assemble
 from sb3_softrl.experiments.runs.checkpoints import save_final
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
+from sb3_softrl.experiments.runs.hardware import limited_threads
 from sb3_softrl.experiments.runs.restoring import find_model
-from sb3_softrl.experiments.runs.threads import limited_threads
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ Normalize = Callable[[VecEnv], VecNormalize]
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class WarmStart:
     """
     The model from which a new run starts.
 
@@ -36,7 +36,7 @@ class Inheritance:
     config: dict[str, Any]
 
     @classmethod
-    def of(cls, run: Run) -> "Inheritance":
+    def of(cls, run: Run) -> "WarmStart":
         saved = find_model(run.args["trained_agent"])
         model = load_model(saved if names_its_class(saved) else replace(saved, algo=run.algo), "cpu")
         if not isinstance(model, wanted := get_algorithm(run.algo).cls):
