@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
@@ -13,8 +14,9 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from sb3_softrl import __version__, experiments
+from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.experiments.config.expressions import parse_option
-from sb3_softrl.experiments.errors import ExperimentError
+from sb3_softrl.experiments.errors import ExperimentError, is_from_users_code, one_line, printable
 from sb3_softrl.plugins import PluginError, get_algorithm, list_algorithms
 
 __all__ = ["main"]
@@ -35,6 +37,16 @@ class _KeyValues(argparse.Action):
                 raise argparse.ArgumentError(self, f"duplicate key {key!r}")
             pairs[key] = parse_option(text)
         setattr(namespace, self.dest, pairs)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(record.message)
+
+
+def _print_path(path: object) -> None:
+    """A script that reads the path needs it as it is."""
+    print(printable(path) if sys.stdout.isatty() else path)
 
 
 def _whole_number(text: str) -> int:
@@ -64,19 +76,19 @@ def _train(**options: Any) -> int:
             raise
         _logger.info("Training %s. To go on: softrl train --resume %s", stop, shlex.quote(str(stop.run.path)))
         return 128 + stop.signal_number
-    print(run.path)
+    _print_path(run.path)
     return 0
 
 
 def _evaluate(as_json: bool = False, **options: Any) -> int:
     with redirect_stdout(sys.stderr):  # what an env prints must not end up in the JSON
         result = experiments.evaluate(**options)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    print(json.dumps(result.to_dict()) if as_json else printable(result))
     return 0
 
 
 def _plot(**options: Any) -> int:
-    print(experiments.plot(**options))
+    _print_path(experiments.plot(**options))
     return 0
 
 
@@ -114,27 +126,32 @@ def _add_env_options(add: Callable[..., Any], device: str = "auto") -> None:
     add("--device", help=f"the PyTorch device (default: {device})")
 
 
-def _add_config_options(add: Callable[..., Any]) -> None:
+def _add_run_options(add: Callable[..., Any], device: str, eval_freq: int) -> None:
+    """What ``train`` and ``sweep`` share, with the defaults in which they differ."""
+    add("-f", "--log-folder", metavar="DIR", help="the root of the run folders (default: logs)")
     add("-n", "--n-timesteps", type=_whole_number, metavar="N", help="the budget (default: the config's)")
     add("-conf", "--conf-file", metavar="PATH", help="a YAML file in the zoo's format, or a folder of <algo>.yml")
     add("-params", "--hyperparams", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="override the config")
+    _add_env_options(add, device)
+    add("--eval-freq", type=_whole_number, metavar="N", help=f"steps between evaluations, or -1 (default: {eval_freq})")
+    add("--eval-episodes", type=int, metavar="N", help="episodes per evaluation in training (default: 5)")
+    add("--save-freq", type=_whole_number, metavar="N", help="steps between checkpoints (default: every 10 minutes)")
 
 
 def _add_train_options(add: Callable[..., Any]) -> None:
     add("--algo", help="a name from `softrl list`")
     add("--env", help="a Gymnasium id")
     add("--resume", metavar="RUN", help="train an unfinished run to its original budget")
-    add("-f", "--log-folder", metavar="DIR", help="the root of the run folders (default: logs)")
-    _add_config_options(add)
-    _add_env_options(add)
+    _add_run_options(add, device="auto", eval_freq=25000)
     add("-i", "--trained-agent", metavar="ZIP", help="start a new run from this model's weights")
     add("-tb", "--tensorboard-log", metavar="DIR", help="also log to TensorBoard")
     add("--seed", type=int, help="default: drawn at random and recorded")
     add("--vec-env", choices=["dummy", "subproc"], help="subproc gives each env a process (default: dummy)")
     add("--num-threads", type=int, metavar="N", help="threads for PyTorch and BLAS (default: their own choice)")
-    add("--eval-freq", type=_whole_number, metavar="N", help="steps between evaluations, -1 for none (default: 25000)")
-    add("--eval-episodes", type=int, metavar="N", help="episodes per evaluation (default: 5)")
-    add("--save-freq", type=_whole_number, metavar="N", help="steps between checkpoints (default: every 10 minutes)")
+    add("--n-eval-envs", type=int, metavar="N", help="envs that share an evaluation's episodes (default: 1)")
+    add("--eval-env-kwargs", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="their own --env-kwargs")
+    add("--log-interval", type=int, metavar="N", help="rollouts (off-policy: episodes) between logs, -2 for none")
+    add("-uuid", "--uuid", action="store_true", help="end the folder's name with a UUID")
     add("--save-replay-buffer", action="store_true", help="keep the replay buffer after training")
     add("--verbose", type=int, choices=[0, 1], help="1 prints SB3's tables (default: 0)")
     add("-P", "--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: on)")
@@ -162,14 +179,9 @@ def _add_sweep_options(add: Callable[..., Any]) -> None:
     add("--env", dest="envs", metavar="ENV", help="Gymnasium ids", **several)
     add("--seeds", type=int, metavar="N", help="how many seeds for each pair (default: 5)")
     add("--first-seed", type=int, metavar="N", help="the seeds count up from this one (default: 0)")
-    add("-f", "--log-folder", metavar="DIR", help="the root of the run folders (default: logs)")
-    _add_config_options(add)
-    _add_env_options(add, device="cpu")
+    _add_run_options(add, device="cpu", eval_freq=-1)
     add("--episodes", type=int, metavar="N", help="episodes that score each final model (default: 100)")
     add("--stochastic", dest="deterministic", action="store_false", help="sample the actions in those episodes")
-    add("--eval-freq", type=_whole_number, metavar="N", help="steps between evaluations in training (default: none)")
-    add("--eval-episodes", type=int, metavar="N", help="episodes per evaluation in training (default: 5)")
-    add("--save-freq", type=_whole_number, metavar="N", help="steps between checkpoints (default: every 10 minutes)")
     add("-j", "--jobs", type=int, metavar="N", help="runs at a time on this machine (default: one per core)")
     add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
 
@@ -204,15 +216,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    _logger.warning("warning: %s", one_line(re.sub(r"\x1b\[[\d;]*m", "", str(message))))  # Gymnasium colours its own
+
+
 @contextmanager
 def _plain_messages() -> Iterator[None]:
     """Print notices and warnings on stderr, without the source lines that Python adds."""
     handler, level = logging.StreamHandler(), _logger.level
+    handler.setFormatter(_PrintableFormatter())
     _logger.addHandler(handler)
     _logger.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _logger.warning("warning: %s", message)
+            warnings.showwarning = _show_warning
             yield
     finally:
         _logger.removeHandler(handler)
@@ -229,7 +246,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return options.pop("handler")(**options)
         except (ExperimentError, PluginError, OSError, FloatingPointError) as error:
-            print(f"softrl: error: {error}", file=sys.stderr)
+            if not isinstance(error, ExperimentError | PluginError | NonFiniteError) and is_from_users_code(error):
+                raise
+            print(f"softrl: error: {printable(error)}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             print("softrl: interrupted", file=sys.stderr)

@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter
 
 from sb3_softrl.experiments.config.yaml_files import read_mapping
-from sb3_softrl.experiments.errors import ExperimentError
+from sb3_softrl.experiments.errors import ExperimentError, printable
 from sb3_softrl.plugins import AlgorithmSpec
 
 _MAX_ENVS = 12
@@ -35,6 +35,6 @@ def algorithm_table(specs: list[AlgorithmSpec], every_env: bool = False) -> str:
     for spec in sorted(specs, key=_is_stock):
         clash = " (name clash: unusable until one is uninstalled)" if claims[spec.name] > 1 else ""
         lines.append(f"{spec.name:{len(indent)}}{spec.class_path}, registered by {spec.package}{clash}")
-        envs = f"tuned envs: {_tuned_envs(spec, every_env)}"
+        envs = f"tuned envs: {printable(_tuned_envs(spec, every_env))}"
         lines += textwrap.wrap(envs, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
     return "\n".join(lines)

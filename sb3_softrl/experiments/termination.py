@@ -9,9 +9,12 @@ from typing import Any
 
 
 def termination_signals() -> list[signal.Signals]:
-    """SIGTERM, and a closed terminal's SIGHUP unless ``nohup`` has it ignored. Windows has no SIGHUP."""
+    """SIGTERM, SIGHUP unless ``nohup`` has it ignored, and what else a scheduler sends and would end the process."""
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]
+    names = ("SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")  # no system has them all
+    others = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    fatal = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGTERM, *([signal.SIGHUP] if hangs_up else []), *fatal]
 
 
 @contextmanager

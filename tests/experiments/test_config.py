@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 import torch as th
 import yaml
+from gymnasium.envs.classic_control import CartPoleEnv
+from stable_baselines3 import PPO
 
 from sb3_softrl.experiments import ExperimentError, load_run, train
-from sb3_softrl.experiments.config.blocks import check_block, model_arguments
 from sb3_softrl.experiments.config.environments import factories
 from sb3_softrl.experiments.config.expressions import parse_expression, parse_option, to_objects
+from sb3_softrl.experiments.config.hyperparameters import check_block, class_defaults, model_arguments
+from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.yaml_files import MAX_BYTES, MAX_DEPTH, read_mapping, write_mapping
+from sb3_softrl.experiments.runs.options import RunOptions
 from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.plugins import get_algorithm
 from tests.experiments.toys import MODULE
@@ -37,7 +41,7 @@ def resolve(tmp_path):
     def resolve(content, algo="kl_ppo", env="CartPole-v1", **options):
         path = tmp_path / "mine.yml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return plan_run(algo, env, conf_file=path, **options)[0].config
+        return plan_run(RunOptions(algo, env, conf_file=path, **options))[0].config
 
     return resolve
 
@@ -81,7 +85,7 @@ def test_the_zoos_files_pass_the_checks_of_their_own_classes(algo):
 def test_the_zoos_atari_wrapper_and_block_are_found(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Pong-v4", "ale_py.env:AtariEnv")
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    config = plan_run("kl_ppo", spec.id, conf_file=ZOO / "ppo.yml")[0].config
+    config = plan_run(RunOptions("kl_ppo", spec.id, conf_file=ZOO / "ppo.yml"))[0].config
     assert (config["policy"], config["frame_stack"]) == ("CnnPolicy", 4)
     assert [factory.func.__name__ for factory in factories(config, "env_wrapper")] == ["AtariWrapper"]
 
@@ -120,6 +124,10 @@ def test_shipped_budgets_are_at_most_the_zoos(algo, peer):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  # é\n\n"),
+        CLEAN.replace("\n", "\t\n"),
+        CLEAN.replace("\n", "\t# note\n\t# note\n \t\n").replace(": ", ":\t"),
+        "rate: &rate 0.001\nwidths: [&w 16]\n" + CLEAN.replace("0.001", "*rate").replace("16, 16", "*w, *w"),
+        CLEAN + "not_in_use: {gamma: 0.5}\nOther-v0:\n",
         CLEAN.replace("0.001", "1e-3"),
         CLEAN.replace("0.001", '"0.001"'),
         CLEAN.replace("0.001", "'1e-3'"),
@@ -172,6 +180,13 @@ def test_other_spellings_give_the_same_config(resolve, content):
         (CLEAN.replace("  n_envs", "\tn_envs"), "line 4: not valid YAML"),
         (CLEAN + "  gamma: !!python/object/apply:os.getcwd []\n", "line 10: not valid YAML"),
         (CLEAN + "gamma: 0.5\n", "'gamma' stands beside the block 'CartPole-v1'"),
+        (CLEAN + "gama: 0.5\n", "'gama' is in no block; indent it, as 'gamma'"),
+        (CLEAN + "net_arch: [8]\n", "'net_arch' is in no block"),
+        (CLEAN + "net_arch:\n  pi: [8]\n", "'net_arch' is in no block"),
+        (CLEAN + "  env_kwargs: {render_mode: off}\n", "render_mode takes text, got False; put .* in quotes"),
+        (CLEAN + "  frame_stack: 1e9\n", "frame_stack is 1,000,000,000, above the limit"),
+        (CLEAN.replace("n_envs: 2", "n_envs: 1e9"), "n_envs is 1,000,000,000, above the limit"),
+        (CLEAN.replace("0.001", "lin_1e999"), "must follow 'lin_'"),
         ("CartPole-v1:\n\xa0\xa0gamma: 0.5\n", "line 2: the file has no-break spaces"),
         (CLEAN.replace("n_envs: ", "n_envs:\xa0"), "no-break spaces"),
         ("", "empty"),
@@ -194,6 +209,72 @@ def test_a_mistake_names_the_file_and_the_cause_and_leaves_no_run(tmp_path, cont
     assert not list(tmp_path.glob("kl_ppo/*"))
 
 
+def test_unquoted_yes_no_on_and_off_are_booleans_at_any_depth_as_in_the_zoo(resolve):
+    arguments = """{a: no, b: [Off, {c: YES}], d: 'no', e: "on", y: n, f: !!str off, g: none}"""
+    config = resolve(CLEAN + f"  env_kwargs: {arguments}\n")
+    expected = {"a": False, "b": [False, {"c": True}], "d": "no", "e": "on", "y": "n", "f": "off", "g": "none"}
+    assert config["env_kwargs"] == expected == yaml.safe_load(arguments)
+
+
+def test_the_rest_of_yaml_1_1_is_not_taken_over(resolve):
+    config = resolve(CLEAN + "  env_kwargs: {on: 1:30, no: 010, n: 1e-3}\n")
+    assert config["env_kwargs"] == {"on": "1:30", "no": 10, "n": 0.001}
+
+
+def test_quoted_text_stays_text_for_an_argument_that_takes_either():
+    def make(either: bool | str = True, switch: bool = True): ...
+
+    assert Keywords.of(make).fit({"either": "no", "switch": "no"}) == {"either": "no", "switch": False}
+
+
+class Closed(PPO):
+    def __init__(
+        self,
+        policy,
+        env,
+        *,
+        gamma: float = 0.9,
+        n_steps: int = 8,
+        n_epochs: int = 3,
+        device="cpu",
+        _init_setup_model=True,
+    ):
+        super().__init__(
+            policy,
+            env,
+            gamma=gamma,
+            n_steps=n_steps,
+            batch_size=2,
+            n_epochs=n_epochs,
+            _init_setup_model=_init_setup_model,
+        )
+
+
+class Plugin(Closed):
+    def __init__(self, policy, env, *, beta=1.0, **kwargs):
+        kwargs.setdefault("n_steps", 4)
+        super().__init__(policy, env, n_epochs=1, **kwargs)
+
+
+def test_a_plugins_kwargs_are_followed_into_its_base():
+    assert check_block({"beta": 2, "gamma": "0.5"}, Plugin) == {"beta": 2, "gamma": 0.5}
+    with pytest.raises(ExperimentError, match="unknown key 'clip_range'"):
+        check_block({"clip_range": 0.1}, Plugin)
+    config = class_defaults(Plugin)
+    assert [config[key] for key in ("beta", "gamma", "n_steps", "n_epochs")] == [1.0, 0.9, 4, 1], "those in effect"
+    model = Plugin(env="CartPole-v1", **model_arguments({**config, "n_steps": 8}, Plugin))
+    assert (model.gamma, model.n_steps, model.n_epochs) == (0.9, 8, 1)
+
+
+def test_an_env_may_keep_some_of_its_kwargs():
+    class Windy(CartPoleEnv):
+        def __init__(self, **kwargs):
+            self.wind = kwargs.pop("wind")
+            super().__init__(**kwargs)
+
+    assert Keywords.of(Windy).fit({"wind": 3}) == {"wind": 3}
+
+
 def test_falling_back_to_default_is_announced(resolve, caplog):
     assert resolve("CartPole-v0: {gamma: 0.1}\ndefault: {gamma: 0.5}")["gamma"] == 0.5
     assert "no block for CartPole-v1 (it has CartPole-v0): using 'default'" in caplog.text
@@ -209,7 +290,7 @@ def test_overrides_win_and_env_kwargs_merge(resolve):
 
 
 def test_a_folder_of_configs_gives_each_algorithm_its_file():
-    assert plan_run("dqn", "CartPole-v1", conf_file=ZOO)[0].config["train_freq"] == 256
+    assert plan_run(RunOptions("dqn", "CartPole-v1", conf_file=ZOO))[0].config["train_freq"] == 256
 
 
 def test_lin_is_a_linear_schedule_for_sb3s_classes_too(resolve):
@@ -233,7 +314,17 @@ def test_code_in_an_expression_is_refused_and_not_run(text, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("1e-3", 0.001), ("true", True), ("None", None), ("8x8", "8x8"), ("'5'", "5"), ("runs/a.zip", "runs/a.zip")],
+    [
+        ("1e-3", 0.001),
+        ("true", True),
+        ("no", False),
+        ("dict(a=OFF)", {"a": False}),
+        ("'no'", "no"),
+        ("None", None),
+        ("8x8", "8x8"),
+        ("'5'", "5"),
+        ("runs/a.zip", "runs/a.zip"),
+    ],
 )
 def test_command_line_values(text, value):
     assert parse_option(text) == value

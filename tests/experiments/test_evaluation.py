@@ -12,7 +12,8 @@ from stable_baselines3.common.results_plotter import load_results
 
 from sb3_softrl import KLPPO, load
 from sb3_softrl.experiments import Evaluation, ExperimentError, Run, evaluate, load_run, plot, report, resume
-from sb3_softrl.experiments.runs import episodes
+from sb3_softrl.experiments.runs import episodes, restoring
+from sb3_softrl.experiments.runs.logs import read_curves
 from tests.experiments.toys import MODULE, quick
 
 FORMAT_1 = Path(__file__).with_name("run_format_1")
@@ -128,6 +129,72 @@ def test_safe_refuses_what_would_run_code(algo, options, message, tmp_path):
     run = quick(tmp_path, algo, "CartPole-v1", **{"gym_packages": [], **options})
     with pytest.raises(ExperimentError, match=message):
         evaluate(run.path, safe=True)
+
+
+def altered(run, target, name, content, compression=zipfile.ZIP_DEFLATED):
+    """A copy of the run's model with one member replaced."""
+    with zipfile.ZipFile(run.model_path) as old, zipfile.ZipFile(target, "w") as new:
+        for member in old.namelist():
+            new.writestr(member, *((content, compression) if member == name else (old.read(member),)))
+    return target
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("frame_stack: 1e9", "frame_stack is 1,000,000,000"),
+        ("frame_stack: 5000", "--safe: frame_stack is 5,000"),
+        ("vec_env_wrapper: {stable_baselines3.common.vec_env.VecFrameStack: {n_stack: '1e3'}}", "n_stack is 1,000"),
+        ("env_wrapper: [&a {gymnasium.wrappers.FrameStackObservation: 'dict(stack_size=9)'}, *a, *a]", "size is 729"),
+        ("env_wrapper: {stable_baselines3.common.atari_wrappers.AtariWrapper: {screen_size: 9999}}", "screen_size"),
+        ("env_wrapper: [&a gymnasium.wrappers.ClipAction" + ", *a" * 99 + "]", "number of wrappers is 100"),
+        ("env_kwargs: {max_episode_steps: 1e12}", "max_episode_steps=.*pass it in --env-kwargs"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_safe_refuses_the_sizes_of_a_files_config_before_it_builds_anything(
+    config, message, cartpole, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(restoring, "load_model", lambda *_: pytest.fail("loaded"))
+    with pytest.raises(ExperimentError, match=message):
+        evaluate(altered(cartpole, tmp_path / "a.zip", "run/config.yml", config), safe=True)
+
+
+def test_a_large_argument_is_trusted_once_the_user_repeats_it(cartpole, tmp_path):
+    path = altered(cartpole, tmp_path / "a.zip", "run/config.yml", "env_kwargs: {max_episode_steps: 1e12}")
+    assert evaluate(path, safe=True, env_kwargs={"max_episode_steps": 10**12}).returns == evaluate(path).returns
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "compression", "message"),
+    [
+        ("run/state.json", " " * 2**24, zipfile.ZIP_DEFLATED, "unpacks to more than"),
+        ("run/config.yml", "a: 1", zipfile.ZIP_BZIP2, "compressed in an unknown way"),
+        ("run/state.json", '{"format_version": 1, "algo": 3}', zipfile.ZIP_STORED, "no valid 'algo'"),
+        ("run/config.yml", "", zipfile.ZIP_STORED, "empty"),
+    ],
+    ids=["size", "bzip2", "type", "empty"],
+)
+def test_a_bad_member_is_a_clear_error(name, content, compression, message, cartpole, tmp_path):
+    with pytest.raises(ExperimentError, match=rf"a\.zip.*{message}"):
+        evaluate(altered(cartpole, tmp_path / "a.zip", name, content, compression))
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1.zip", "evaluations.npz"])
+def test_any_flipped_bit_in_a_zips_index_is_harmless_or_a_clear_error(name, cartpole, tmp_path):
+    content, errors = (cartpole.path / name).read_bytes(), 0
+    read = (lambda: restoring.find_model(tmp_path / name)) if name.endswith("zip") else lambda: read_curves(tmp_path)
+    for position in range(content.rindex(b"PK\x01\x02"), len(content)):
+        for bit in (1, 16):
+            (tmp_path / name).write_bytes(
+                content[:position] + bytes([content[position] ^ bit]) + content[position + 1 :]
+            )
+            try:
+                read()
+            except ExperimentError as error:
+                assert name in str(error)
+                errors += 1
+    assert errors > 20
 
 
 @pytest.mark.parametrize("name", ["-a film.mp4", "film.webm", "film.gif"])

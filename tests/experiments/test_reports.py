@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sb3_softrl.cli import main
 from sb3_softrl.experiments import ExperimentError, report
 from sb3_softrl.experiments.reports import summary
 from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
@@ -111,15 +112,30 @@ def test_linked_folders_are_found_and_count_once(tmp_path):
         ("progress.jsonl", "{\n", "2"),
         ("evaluations.npz", "", "2"),
         ("score.json", "", "1"),
+        ("progress.jsonl", '5\n{"timesteps": 1, "rollout/ep_rew_mean": "a"}\n', "2"),
+        (
+            "score.json",
+            '{"mean_return": NaN, "episodes": 9, "deterministic": true, "timesteps": 1, "wall_time": 1}',
+            "1",
+        ),
+        (
+            "score.json",
+            '{"mean_return": 1, "episodes": [], "deterministic": true, "timesteps": 1, "wall_time": 1}',
+            "1",
+        ),
         ("Env-v0/args.yml", "", "1"),
+        ("Env-v0/args.yml", "algo: kl_ppo\nenv: Env-v0", "1"),
+        ("Env-v0/args.yml", None, "1"),
+        ("Env-v0/config.yml", None, "1"),
     ],
 )
 def test_one_damaged_file_is_named_and_spares_the_rest(name, content, seeds, tmp_path, caplog):
     fake_run(tmp_path, 0, 1)
-    (fake_run(tmp_path, 1, 2) / name).write_text(content)
+    path = fake_run(tmp_path, 1, 2) / name
+    path.unlink() if content is None else path.write_text(content)
     text = report(tmp_path).read_text()
     assert [row["seeds"] for row in rows(tmp_path / "report.csv")] == [seeds]
-    assert name in (caplog.text if seeds == "2" else text)
+    assert path.name in (caplog.text if seeds == "2" else text)
     assert "(report.png)" in text
 
 
@@ -130,6 +146,27 @@ def test_a_folders_name_stays_text(tmp_path):
     assert '<td>=SUM(1,2) | &lt;b&gt;*x* _y_ "é" [a](b) &#36;\\oops&#36;/kl_ppo</td>' in html
     (row,) = rows(tmp_path / "report.csv")
     assert (row["algorithm"], row["mean"]) == (f"'{name}/kl_ppo", "-1.0")
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_control_characters_and_undecodable_bytes_are_spelled_out(tmp_path, capsys):
+    name, spelled = "a\r=1\n\x1b[2J\x9b\u202e\udce9 日本", r"a\r=1\n\x1b[2J\x9b\u202e\udce9 日本"
+    fake_run(tmp_path / name, 0, 1)
+    (fake_run(tmp_path / name, 1, 1) / "score.json").unlink()
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr()
+    assert (output.out + output.err).replace("\n", "").isprintable() and spelled in output.err
+    assert f"<td>{spelled}/kl_ppo</td>" in markdown.markdown(output.out, extensions=["tables"])
+    assert [row["algorithm"] for row in rows(tmp_path / "scores.csv")] == [f"{spelled}/kl_ppo"]
+
+
+def test_a_run_whose_env_raises_or_exits_while_it_is_scored_is_left_out(tmp_path):
+    fake_run(tmp_path, 0, 1)
+    for how in ("RuntimeError", "SystemExit"):
+        quick(tmp_path / how, env="Faulty-v0", env_kwargs={"how": how})
+    text = report(tmp_path).read_text()
+    assert "Faulty-v0_1: RuntimeError: simulator lost" in text and "Faulty-v0_1: SystemExit: simulator lost" in text
+    assert [row["env"] for row in rows(tmp_path / "report.csv")] == ["Env-v0"]
 
 
 def test_runs_from_train_are_scored_first_and_a_damaged_one_is_left_out(tmp_path):

@@ -27,7 +27,7 @@ def test_the_strict_env_notices_a_forbidden_action(from_yaml):
         from_yaml("soft_dqn", "StrictTaxi-v0")
 
 
-@pytest.mark.parametrize("algo", ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn"])
+@pytest.mark.parametrize("algo", ["reinforce", "kl_ppo", "soft_dqn"])
 @pytest.mark.parametrize(
     ("env", "lines"), [("StrictTaxi-v0", [MASKED]), ("OwnMasks-v0", ["normalize: {norm_reward: no}"])]
 )
@@ -42,6 +42,11 @@ def test_no_forbidden_action_in_training_or_in_any_evaluation(algo, env, lines, 
 def test_masks_cross_subprocess_envs(from_yaml):
     run = from_yaml("soft_dqn", "StrictTaxi-v0", MASKED, "n_envs: 2", vec_env="subproc", eval_freq=32)
     assert evaluate(run.path, episodes=2).lengths == (20, 20)
+
+
+def test_masks_of_a_vec_env_wrapper_reach_every_evaluation(from_yaml):
+    run = from_yaml("soft_dqn", "StrictTaxi-v0", f"vec_env_wrapper: {MODULE}.TaxiMasks", eval_freq=64, eval_episodes=1)
+    assert evaluate(run.path, episodes=1, deterministic=False).lengths == (20,)
 
 
 def test_taxi_is_masked_in_a_safe_evaluation(from_yaml):

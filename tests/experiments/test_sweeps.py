@@ -1,10 +1,12 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -12,6 +14,7 @@ import pytest
 
 from sb3_softrl.cli import main
 from sb3_softrl.experiments import ExperimentError, Run, evaluate, resume, sweep
+from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.runs.scores import measure_score
 from sb3_softrl.experiments.sweeps import jobs, pools
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, SPY, interrupted, quick, signal_at, weights
@@ -70,6 +73,7 @@ def started(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_a_killed_run_fails_alone_and_the_next_sweep_resumes_it(tmp_path, capsys):
     command = words(
         tmp_path, signal_at(100, "SIGKILL", tmp_path, seed=0), "--seeds", "2", "--save-freq", "32", "-j", "1"
@@ -93,12 +97,54 @@ def test_a_killed_run_fails_alone_and_the_next_sweep_resumes_it(tmp_path, capsys
     assert json.loads((broken.path / "score.json").read_text())["timesteps"] == 256
 
 
-def test_a_runs_error_reaches_the_summary(tmp_path):
-    (outcome,) = sweep("soft_dqn", "StrictTaxi-v0", seeds=1, log_folder=tmp_path, **{**TINY, "hyperparams": None})
-    assert (outcome.mean_return, outcome.error) == (None, "RuntimeError: forbidden action")
-    assert "Traceback" in (outcome.run.path / "sweep.log").read_text()
+def test_a_runs_error_reaches_the_summary_and_its_model_is_kept(tmp_path):
+    (outcome,) = sweep("kl_ppo", "Faulty-v0", seeds=1, n_timesteps=256, log_folder=tmp_path, **TINY)
+    assert (outcome.mean_return, outcome.error) == (None, "RuntimeError: simulator lost")
+    log = (outcome.run.path / "sweep.log").read_text()
+    assert "Traceback" in log and f"is in {outcome.run.path / 'checkpoint.zip'}" in log
 
 
+def test_a_job_waits_for_its_sweep_on_another_descriptor_than_stdin(tmp_path, monkeypatch):
+    """On Windows, a thread that reads from stdin makes the import of NumPy hang."""
+    read, write = os.pipe()
+    stdin, readers = os.dup(0), []
+    monkeypatch.setattr(jobs.threading, "Thread", lambda args, **_: readers.extend(args) or Mock())
+    monkeypatch.setattr(jobs.logging, "basicConfig", Mock())
+    os.dup2(read, 0)
+    try:
+        assert jobs._main(str(tmp_path), "{}") == 1
+        os.write(write, b"x")
+        assert (os.read(0, 1), os.read(readers[0], 1)) == (b"", b"x")
+    finally:
+        os.dup2(stdin, 0)
+        for descriptor in (read, write, stdin, *readers):
+            os.close(descriptor)
+
+
+@pytest.mark.slow
+def test_stopping_a_sweep_stops_a_run_whose_env_hangs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINER", str(os.getpid()))
+    with pytest.raises(SystemExit, match="143"):
+        sweep("kl_ppo", "Faulty-v0", seeds=1, n_timesteps=256, env_kwargs={"how": "hang"}, log_folder=tmp_path, **TINY)
+    assert evaluate(tmp_path / "kl_ppo/Faulty-v0_1", episodes=1).timesteps in (100, 101)
+
+
+def test_a_score_that_is_not_finite_fails_the_run(tmp_path, started):
+    options = {**TINY, "env_kwargs": {"how": "nan", "at": 69}, "episodes": 20}
+    (outcome,) = sweep("kl_ppo", "Faulty-v0", seeds=1, log_folder=tmp_path, **options)
+    assert outcome.mean_return is None and "episode 14 is nan" in outcome.error
+    assert outcome.run.finished and not (outcome.run.path / "score.json").exists()
+
+
+def test_a_damaged_run_is_passed_over_and_an_older_ones_missing_keys_are_the_defaults(tmp_path, started):
+    old, damaged = (quick(tmp_path, seed=seed) for seed in (0, 1))
+    write_mapping(old.path / "Pay-v0/config.yml", {key: value for key, value in old.config.items() if key != "gamma"})
+    (damaged.path / "Pay-v0/config.yml").unlink()
+    outcomes = sweep("kl_ppo", "Pay-v0", seeds=2, log_folder=tmp_path, jobs=1, **TINY)
+    assert [(one.run.path.name, one.mean_return) for one in outcomes] == [("Pay-v0_1", 5), ("Pay-v0_3", 5)]
+
+
+@pytest.mark.slow
 def test_sigterm_checkpoints_the_run_under_way_and_starts_no_other(tmp_path):
     def terminate():
         parent, _ = dawdler(tmp_path / "marker")
@@ -155,21 +201,18 @@ def test_a_queued_run_that_another_sweep_took_over_is_not_reported_as_ours(tmp_p
 
 
 def test_a_broken_run_takes_the_new_device_and_a_damaged_score_is_measured_again(tmp_path, started, monkeypatch):
-    options = {**TINY, "hyperparams": {**SMALL, "callback": signal_at(100, "SIGKILL", tmp_path, seed=0)}}
-    options |= {"seeds": 1, "n_timesteps": 256, "log_folder": tmp_path, "jobs": 1}
-    with monkeypatch.context() as real:
-        real.setattr(pools, "run_job", jobs.run_job)
-        assert "killed" in sweep("kl_ppo", "Pay-v0", device="auto", save_freq=32, **options)[0].error
-    command = tmp_path / "kl_ppo/Pay-v0_1/Pay-v0/command.txt"
+    options = {**TINY, "seeds": 1, "n_timesteps": 128, "log_folder": tmp_path, "jobs": 1}
+    assert "simulator lost" in sweep("kl_ppo", "Faulty-v0", device="auto", save_freq=32, **options)[0].error
+    command = tmp_path / "kl_ppo/Faulty-v0_1/Faulty-v0/command.txt"
     began_with = command.read_text()
     monkeypatch.setattr(sys, "orig_argv", ["a", "later", "command"])
-    (outcome,) = sweep("kl_ppo", "Pay-v0", device="cpu", save_freq=64, eval_freq=64, **options)
+    (outcome,) = sweep("kl_ppo", "Faulty-v0", device="cpu", save_freq=64, eval_freq=64, **options)
     args = Run.open(outcome.run.path).args
     assert (outcome.error, args["device"], args["save_freq"], args["eval_freq"]) == (None, "cpu", 64, -1)
     assert command.read_text() == began_with
 
     (outcome.run.path / "score.json").write_bytes(b"")
-    (again,) = sweep("kl_ppo", "Pay-v0", **options)
+    (again,) = sweep("kl_ppo", "Faulty-v0", **options)
     assert (again.mean_return, again.skipped) == (5, False)
 
 
@@ -186,6 +229,9 @@ def test_a_run_of_train_counts_unless_it_began_from_a_trained_agent(tmp_path, st
         ({"algos": ["kl_ppo", "kl_pop"]}, "did you mean 'kl_ppo'"),
         ({"envs": ["Pay-v0", "Cartpole-v1"]}, "did you mean 'CartPole-v1'"),
         ({"algos": ["kl_ppo", "soft_dqn"]}, "unknown key 'n_epochs'"),
+        ({"env_kwargs": {"pai": 2}}, "Pay-v0: env_kwargs: unknown key 'pai'; did you mean 'pay'"),
+        ({"envs": "AnyArguments-v0", "env_kwargs": {"wage": 2}}, "unexpected keyword argument 'wage'"),
+        ({"hyperparams": {"env_wrapper": "gymnasium.wrappers.TimeLimt"}}, "did you mean 'TimeLimit'"),
         ({"seeds": 0}, "seeds must be"),
         ({"jobs": 2, "scheduler": "127.0.0.1:1"}, "--jobs is for this machine"),
     ],
@@ -230,6 +276,7 @@ def cluster(tmp_path, monkeypatch):
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_cluster_survives_the_loss_of_a_worker_and_gives_the_local_results(cluster, tmp_path):
     address, workers = cluster
 
@@ -265,6 +312,7 @@ def interruptible():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_brings_a_checkpoint_back_from_the_cluster_and_it_resumes_there(cluster, tmp_path):
     command = words(tmp_path / "logs", dawdle(tmp_path / "marker"), "--seeds", "1", "--scheduler", cluster[0])

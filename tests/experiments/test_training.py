@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -224,11 +225,18 @@ def command(tmp_path, algo, callback, *options):
     ]
 
 
-def test_sigkill_loses_at_most_one_interval(tmp_path, notes):
-    options = ("--save-freq", "100", "-params", "train_freq:16", "learning_starts:32", "gradient_steps:1")
-    killed = subprocess.run(command(tmp_path, "soft_dqn", signal_at(390, "SIGKILL", tmp_path), *options), cwd=ROOT)
-    assert killed.returncode == -signal.SIGKILL
-    folder = tmp_path / "soft_dqn/Pay-v0_1"
+@pytest.mark.parametrize("really", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sigkill_loses_at_most_one_interval(really, tmp_path, notes):
+    if really:
+        options = ("--save-freq", "100", "-params", "train_freq:16", "learning_starts:32", "gradient_steps:1")
+        killed = subprocess.run(command(tmp_path, "soft_dqn", signal_at(390, "SIGKILL", tmp_path), *options), cwd=ROOT)
+        assert killed.returncode == -signal.SIGKILL
+        folder = tmp_path / "soft_dqn/Pay-v0_1"
+    else:
+        folder = tmp_path / "killed"
+        params = {"callback": [SPY, {f"{MODULE}.CopyFolder": {"step": 390, "target": folder}}]}
+        quick(tmp_path, "soft_dqn", params=params, n_timesteps=640, eval_freq=128, save_freq=100)
+        notes.clear()
     (folder / ".0123.partial").write_text("half a file")
     resume(folder)
     start, end = notes
@@ -240,6 +248,7 @@ def test_sigkill_loses_at_most_one_interval(tmp_path, notes):
     assert not list(folder.glob(".*.partial"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_subprocess_envs_too_and_still_writes_a_checkpoint(tmp_path):
     callback = signal_at(100, "SIGINT", tmp_path, group=True)
     words = command(tmp_path, "kl_ppo", callback, "--vec-env", "subproc", "-params", "n_steps:64", "n_epochs:1")
@@ -319,6 +328,29 @@ def test_num_threads_holds_for_the_run_only(tmp_path, notes):
 def test_short_rollouts_are_not_all_logged(tmp_path):
     run = quick(tmp_path, "soft_pg", params={"n_steps": 2, "n_envs": 1}, n_timesteps=2000)
     assert np.unique(np.diff(read_curves(run.path)["train/entropy"][0])).tolist() == [4]
+
+
+@pytest.mark.parametrize(("interval", "steps"), [(-1, [32, 64, 96, 128]), (2, [64, 128]), (-2, [128])])
+def test_log_interval_counts_rollouts(interval, steps, tmp_path):
+    run = quick(tmp_path, n_timesteps=128, log_interval=interval)
+    assert read_curves(run.path)["rollout/ep_rew_mean"][0].tolist() == steps
+
+
+def test_the_evaluation_envs_have_their_own_number_and_arguments(tmp_path, monkeypatch):
+    sizes, play = [], supervision.play
+    monkeypatch.setattr(
+        supervision, "play", lambda model, env, *rest: sizes.append(env.num_envs) or play(model, env, *rest)
+    )
+    options = {"env_kwargs": {"pay": 2, "max_episode_steps": 3}, "eval_env_kwargs": {"pay": 7}}
+    run = quick(tmp_path, eval_freq=64, n_eval_envs=3, eval_episodes=4, **options)
+    assert sizes == [3]
+    assert np.load(run.path / "evaluations.npz")["results"].tolist() == [[35] * 4], "as in the zoo, they replace"
+    assert evaluate(run.path, episodes=1).mean == 6
+
+
+def test_uuid_ends_the_folders_name(tmp_path):
+    name, _, ending = quick(tmp_path, uuid=True).path.name.rpartition("_")
+    assert (name, uuid.UUID(ending).version) == ("Pay-v0_1", 4)
 
 
 def test_supervision_keeps_the_fast_collector():

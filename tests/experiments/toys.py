@@ -1,7 +1,10 @@
 """Envs, wrappers and callbacks that configs in these tests name. Importing this registers the envs."""
 
+import builtins
+import ctypes
 import errno
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -13,6 +16,8 @@ import pytest
 import torch as th
 from gymnasium.envs.toy_text.taxi import TaxiEnv
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_softrl.experiments import TrainingInterrupted, load_run, train
 
@@ -69,11 +74,105 @@ class Pay(gym.Env):
         return np.array([self.total], np.float32), self.pay, self.left == 0, False, {"total": self.total}
 
 
+def misbehave(how):
+    """Raise the built-in exception of that name, die, or hang once the run has been sent a signal."""
+    if how == "die":
+        os._exit(3)
+    if how == "twice":
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+    if how.startswith("SIG"):
+        signal.raise_signal(getattr(signal, how))
+        time.sleep(600)
+    if how in ("hang", "deadlock"):
+        os.kill(int(os.environ["TRAINER"]) if "TRAINER" in os.environ else os.getpid(), signal.SIGTERM)
+        if how == "hang":
+            time.sleep(600)
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):  # compiled code, which no signal wakes
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+    raise getattr(builtins, how)("simulator lost")
+
+
+class Faulty(Pay):
+    """Misbehaves in the method `where`, once it has taken `at` steps."""
+
+    def __init__(self, how: str = "RuntimeError", where: str = "step", at: int = 100):
+        super().__init__()
+        self.how, self.where, self.at = how, where, at
+        self._visit("__init__")
+
+    def _visit(self, method):
+        if method == self.where and self.total >= self.at:
+            misbehave(self.how)
+
+    def reset(self, *, seed=None, options=None):
+        self._visit("reset")
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if self.how == "nan":
+            self.pay = np.nan if self.total >= self.at else 1.0
+        else:
+            self._visit("step")
+        return super().step(action)
+
+    def close(self):
+        self._visit("close")
+
+
+class FaultyCallback(BaseCallback):
+    """Raises in the hook `where`, from `step` on."""
+
+    def __init__(self, where: str, step: int):
+        super().__init__()
+        setattr(self, where, lambda: self.model.num_timesteps < step or misbehave("KeyError"))
+
+    def _on_step(self):
+        return True
+
+
+class FaultyExtractor(FlattenExtractor):
+    def __init__(self, observation_space, how):
+        misbehave(how)
+
+
+class FaultyWrapper(gym.Wrapper):
+    def __init__(self, env):
+        misbehave("AssertionError")
+
+
+class CopyFolder(BaseCallback):
+    """Copies the run's folder at `step`, which gives what a kill at that moment would leave."""
+
+    def __init__(self, step: int, target: str):
+        super().__init__()
+        self.step, self.target = step, Path(target)
+
+    def _on_step(self):
+        if self.num_timesteps == self.step and not self.target.exists():
+            shutil.copytree(self.logger.dir, self.target)
+        return True
+
+
 class StrictTaxi(TaxiEnv):
     def step(self, action):
         if not self.action_mask(self.s)[action]:
             raise RuntimeError("forbidden action")
         return super().step(action)
+
+
+class TaxiMasks(VecEnvWrapper):
+    """Gives the masks of all the envs at once, as a VecEnv of another library would."""
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()
+
+    def action_masks(self):
+        return np.array([env.unwrapped.action_mask(env.unwrapped.s) for env in self.unwrapped.envs])
 
 
 class OwnMasks(Pay):
@@ -202,6 +301,8 @@ class DawdleOnce(BaseCallback):
 
 if "Pay-v0" not in gym.registry:
     gym.register("Pay-v0", Pay, max_episode_steps=100)
+    gym.register("Faulty-v0", Faulty, max_episode_steps=100)
+    gym.register("AnyArguments-v0", lambda **arguments: Pay(**arguments), max_episode_steps=100)
     gym.register("Screen-v0", Screen, max_episode_steps=100)
     gym.register("Bits-v0", "stable_baselines3.common.envs:BitFlippingEnv", kwargs={"n_bits": 4, "max_steps": 4})
     gym.register("OwnMasks-v0", OwnMasks, max_episode_steps=3)

@@ -5,7 +5,9 @@ import functools
 import importlib
 import logging
 import signal
+import threading
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,27 +27,45 @@ from stable_baselines3.common.vec_env import (
     is_vecenv_wrapped,
 )
 
-from sb3_softrl.envs.masks import InfoActionMask
+from sb3_softrl.common.spaces import check_observation_space
+from sb3_softrl.envs import InfoActionMask
+from sb3_softrl.experiments.config import zoo_envs
 from sb3_softrl.experiments.config.expressions import import_name, to_objects
 from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.monitors import RecordCutEpisodes, monitored
-from sb3_softrl.experiments.errors import ExperimentError, blame, closest
+from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, closest, describe
 from sb3_softrl.experiments.termination import termination_signals
-from sb3_softrl.policies.masks import RecordFinalMask
+from sb3_softrl.policies.masks import RecordFinalMask, mask_source
 
 logger = logging.getLogger(__name__)
 
 #: What an env, a wrapper or an algorithm raises when it is given a bad argument.
-SETUP_ERRORS = (ValueError, TypeError, KeyError, AssertionError, ImportError, NotImplementedError, gym.error.Error)
-VEC_ENVS = ("dummy", "subproc")
+SETUP_ERRORS = (
+    *(ValueError, TypeError, KeyError, AssertionError, ImportError, NotImplementedError, OverflowError, MemoryError),
+    gym.error.Error,
+)
+
+_CLOSE_SECONDS = 10.0
 
 
-def find_env(env_id: str, gym_packages: Sequence[str] = ()) -> EnvSpec:
-    """Import the packages that register envs, and look ``env_id`` up. It may be Gymnasium's ``module:Env-v0``."""
+def find_env(env_id: str, gym_packages: Sequence[str] = (), search: bool = True) -> EnvSpec:
+    """
+    Import the packages that register envs, and look ``env_id`` up. It may be Gymnasium's ``module:Env-v0``.
+
+    :param search: For an unknown id, also import the packages that rl_zoo3 would.
+    """
     module, _, env_id = env_id.rpartition(":")
-    for package in ["sb3_softrl.envs", *gym_packages, *([module] if module else [])]:
-        with blame(f"--gym-packages {package}", ImportError):
+    for package in [*gym_packages, *([module] if module else [])]:
+        with blame_setting(f"--gym-packages {package}", ImportError, ValueError, TypeError):
             importlib.import_module(package)
+    if env_id not in gym.registry:
+        zoo_envs.register_envs_without_velocity()
+    for package in zoo_envs.PACKAGES if search else ():
+        if env_id not in gym.registry and find_spec(package):
+            try:
+                importlib.import_module(package)
+            except ImportError as error:
+                logger.warning("%s is installed, but can't be imported: %s", package, error)
     if env_id not in gym.registry:
         match = closest(env_id, gym.registry)
         hint = f"did you mean {match!r}? " if match else ""
@@ -89,12 +109,29 @@ def warn_of_lost_statistics(config: dict[str, Any]) -> None:
         )
 
 
-def _env_arguments(spec: EnvSpec, arguments: dict[str, Any]) -> dict[str, Any]:
-    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    own = Keywords.of(creator)
+def _env_keywords(spec: EnvSpec) -> Keywords:
+    own = Keywords.of(load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point)
     of_make: dict[str, set[Any]] = {"max_episode_steps": {int, type(None)}, "disable_env_checker": {bool}}
+    return Keywords({**own.kinds, **of_make}, own.is_open)
+
+
+def _env_arguments(spec: EnvSpec, arguments: dict[str, Any]) -> dict[str, Any]:
     with blame("env_kwargs"):
-        return Keywords({**own.kinds, **of_make}, own.is_open).fit(to_objects(arguments))
+        return _env_keywords(spec).fit(to_objects(arguments))
+
+
+def check_env_arguments(spec: EnvSpec, arguments: dict[str, Any]) -> None:
+    """Refuse a misspelt argument ahead of a run. An env that fails in any other way is left for the run to report."""
+    try:
+        if arguments:
+            fitted = _env_arguments(spec, arguments)
+            if _env_keywords(spec).is_open:  # only the env can tell
+                gym.make(spec, **fitted).close()
+    except ExperimentError:
+        raise
+    except Exception as error:
+        if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
+            raise ExperimentError(f"env_kwargs: {error}") from error
 
 
 def make_env(
@@ -125,17 +162,18 @@ def make_env(
     wrappers = factories(config, "env_wrapper")
     vec_wrappers: Sequence[Callable[..., VecEnv]] = factories(config, "vec_env_wrapper")
 
-    def build(rank: int | None) -> gym.Env:
+    def build(rank: int | None, on_failure: contextlib.ExitStack) -> gym.Env:
         env = gym.make(spec, **env_arguments)
         path = None if monitor_dir is None or rank is None else monitor_dir / f"{rank}.monitor.csv"
         env = monitor = monitored(env, path, monitor_options)
+        on_failure.callback(_close, monitor)  # Windows can't remove the run's folder while the file is open
         for wrapper in wrappers:
             env = wrapper(env)
+        if not (vec_wrappers and isinstance(env.observation_space, gym.spaces.Tuple)):  # one of them may convert it
+            check_observation_space(env.observation_space)
         if wrappers and not is_wrapped(env, EpisodicLifeEnv):  # in Atari a lost life is not the end of the game
             env = RecordCutEpisodes(env, monitor)
-        if needs_masks and not env.has_wrapper_attr("action_masks"):
-            if "action_mask" not in env.reset(seed=seed)[1]:
-                raise ExperimentError("the model was trained with action masks, and this env gives none")
+        if needs_masks and not env.has_wrapper_attr("action_masks") and "action_mask" in env.reset(seed=seed)[1]:
             env = InfoActionMask(env)
         if env.has_wrapper_attr("action_masks"):
             env = RecordFinalMask(env)
@@ -146,16 +184,17 @@ def make_env(
         # A terminal or a scheduler signals the whole group. The workers must outlive the parent's checkpoint.
         for number in (signal.SIGINT, *termination_signals()):
             signal.signal(number, signal.SIG_IGN)
-        return build(rank)
+        return build(rank, contextlib.ExitStack())
 
     venv: VecEnv
-    if vec_env == "subproc":
-        build(None).close()  # A bad argument is reported here. From a worker it would be a broken pipe.
-        venv = SubprocVecEnv([functools.partial(build_in_worker, rank) for rank in range(n_envs)])
-    else:
-        venv = DummyVecEnv([functools.partial(build, rank) for rank in range(n_envs)])
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(close_env, venv)
+        if vec_env == "subproc":
+            # A bad argument is reported here. From a worker it would be a broken pipe.
+            build(None, contextlib.ExitStack()).close()
+            venv = SubprocVecEnv([functools.partial(build_in_worker, rank) for rank in range(n_envs)])
+            on_failure.callback(close_env, venv)
+        else:
+            venv = DummyVecEnv([functools.partial(build, rank, on_failure) for rank in range(n_envs)])
         venv.seed(seed)
         for wrapper in [*vec_wrappers, *([normalize] if normalize else [])]:
             venv = wrapper(venv)
@@ -163,6 +202,8 @@ def make_env(
             venv = VecFrameStack(venv, config["frame_stack"])
         if _has_channels_last(venv.observation_space) and not is_vecenv_wrapped(venv, VecTransposeImage):
             venv = VecTransposeImage(venv)
+        if needs_masks and mask_source(venv) is None:
+            raise ExperimentError("the model was trained with action masks, and this env gives none")
         on_failure.pop_all()
     return venv
 
@@ -173,12 +214,30 @@ def _has_channels_last(space: Any) -> bool:
     return is_image_space(space) and not is_image_space_channels_first(space)
 
 
+def _close(env: gym.Env | VecEnv) -> None:
+    """A failure here must not hide the error that ended the run, nor fail a run that is saved."""
+    try:
+        env.close()
+    except (EOFError, ConnectionError):  # a worker process has died
+        pass
+    except Exception as error:
+        logger.warning("Closing the env failed: %s", describe(error))
+
+
 def close_env(venv: VecEnv) -> None:
-    """Close ``venv``, even if one of its worker processes has died."""
+    """Close ``venv``, even if one of its worker processes has died or hangs."""
     base = venv.unwrapped
-    # Half-way through a step, close() would wait for answers that were already read.
-    if not getattr(base, "waiting", False):
-        with contextlib.suppress(EOFError, ConnectionError):
-            venv.close()
-    for process in getattr(base, "processes", []):
-        process.kill()
+
+    def kill_workers() -> None:
+        for process in getattr(base, "processes", []):
+            process.kill()
+
+    timer = threading.Timer(_CLOSE_SECONDS, kill_workers)
+    timer.start()
+    try:
+        # Half-way through a step, close() would wait for answers that were already read.
+        if not getattr(base, "waiting", False):
+            _close(venv)
+    finally:
+        timer.cancel()
+        kill_workers()

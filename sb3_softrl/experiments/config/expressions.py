@@ -1,12 +1,13 @@
 """Read the zoo's Python-like values, such as ``dict(activation_fn=nn.ReLU)``, without running them."""
 
 import ast
+import importlib
 import pkgutil
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from sb3_softrl.experiments.errors import ExperimentError, closest
+from sb3_softrl.experiments.errors import ExperimentError, blame_setting, closest, is_from_users_code
 
 MAX_EXPRESSION_LENGTH = 10_000
 
@@ -17,7 +18,7 @@ _SHORTHANDS = {
     "HerReplayBuffer": "stable_baselines3.HerReplayBuffer",
     "RMSpropTFLike": "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike",
 }
-_WORDS = {"true": True, "false": False, "null": None}
+BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
 
 class Name(str):
@@ -61,8 +62,8 @@ def _value(node: ast.expr) -> Any:
             return _mapping([(_value(key), value) for key, value in zip(keys, values, strict=True) if key])
         case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords) if all(k.arg for k in keywords):
             return _mapping([(keyword.arg, keyword.value) for keyword in keywords])
-        case ast.Name(id=word) if word in _WORDS:
-            return _WORDS[word]
+        case ast.Name(id=word) if word == "null" or word.lower() in BOOLEANS:
+            return BOOLEANS.get(word.lower())
         case ast.Name() | ast.Attribute() if all(part.isidentifier() for part in ast.unparse(node).split(".")):
             return Name(_expand(ast.unparse(node)))
     raise ExperimentError(f"{ast.unparse(node)[:200]!r} is code; only literals, dict(...) and class names are read")
@@ -88,10 +89,13 @@ def import_name(name: str) -> Any:
     parent, _, last = path.rpartition(".")
     if not parent:
         raise ExperimentError(f"{name!r} needs its module in front, as in 'nn.ReLU' or 'my_package.{name}'")
-    try:
-        owner = pkgutil.resolve_name(parent)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ExperimentError(f"can't import {name!r}: {error}") from error
+    with blame_setting(f"can't import {name!r}", ImportError, AttributeError, ValueError, TypeError):
+        try:
+            owner = importlib.import_module(parent)
+        except ModuleNotFoundError as error:
+            if is_from_users_code(error):  # an import inside that module, which resolve_name would hide
+                raise
+            owner = pkgutil.resolve_name(parent)
     if not callable(getattr(owner, last, None)):
         match = closest(last, dir(owner))
         raise ExperimentError(f"{parent} has no class {last!r}" + (f"; did you mean {match!r}?" if match else ""))

@@ -8,11 +8,10 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
+from sb3_softrl.experiments.config.expressions import BOOLEANS
 from sb3_softrl.experiments.errors import ExperimentError, closest, suggestion
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
-# YAML 1.1, which rl_zoo3 reads, has the last four as booleans too.
-_BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 _SCALARS = {float: "a number", int: "a whole number", bool: "true or false"}
 CALLABLE: Any = collections.abc.Callable
 
@@ -30,21 +29,19 @@ class Keywords:
     is_open: bool = False
 
     @classmethod
-    def of(cls, target: Any) -> "Keywords":
-        """Read ``target``'s signature, following ``**kwargs`` into its base classes."""
-        functions = [target]
-        if isinstance(target, type):
-            functions = [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
+    def of(cls, target: Any, passes_on: bool = False) -> "Keywords":
+        """
+        Read ``target``'s signature, following ``**kwargs`` into its base classes.
+
+        :param passes_on: The class hands all its ``**kwargs`` to its base, as an algorithm does. An env may keep some.
+        """
+        chain = constructors(target) if isinstance(target, type) else [target]
         kinds: dict[str, set[Any]] = {}
-        is_open = False
-        for function in functions:
-            parameters = inspect.signature(function).parameters.values()
-            for parameter in parameters:
+        for function in chain:
+            for parameter in inspect.signature(function).parameters.values():
                 if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                     kinds.setdefault(parameter.name, _kinds(parameter, function))
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-                break
-            is_open = True
+        is_open = any(map(_takes_kwargs, chain[-1:] if passes_on else chain))
         return cls({name: kind for name, kind in kinds.items() if name != "self" and name[0] != "_"}, is_open)
 
     def check_name(self, name: object) -> None:
@@ -57,9 +54,22 @@ class Keywords:
 
     def fit(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Check the names, and convert each value that is only spelled as another type."""
-        for name in arguments:
+        for name, value in arguments.items():
             self.check_name(name)
+            if isinstance(value, bool) and self.kinds.get(name, set()) - {type(None)} == {str}:
+                raise ExperimentError(f"{name} takes text, got {value}; put yes, no, on or off in quotes")
         return {name: convert(value, self.kinds.get(name, set())) for name, value in arguments.items()}
+
+
+def _takes_kwargs(function: Any) -> bool:
+    return any(one.kind is one.VAR_KEYWORD for one in inspect.signature(function).parameters.values())
+
+
+def constructors(cls: type) -> list[Any]:
+    """The ``__init__`` of ``cls``, and those of its bases as far as ``**kwargs`` reaches."""
+    chain = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    closed = [index for index, function in enumerate(chain) if not _takes_kwargs(function)]
+    return chain[: closed[0] + 1] if closed else chain
 
 
 def _kinds(parameter: inspect.Parameter, function: Any) -> set[Any]:
@@ -97,8 +107,8 @@ def to_number(value: Any) -> Any:
 def convert(value: Any, kinds: set[Any]) -> Any:
     """Give ``value`` one of the types in ``kinds``, if that loses nothing."""
     if type(value) is str:
-        if bool in kinds and value.strip().lower() in _BOOLEANS:
-            return _BOOLEANS[value.strip().lower()]
+        if bool in kinds and str not in kinds and value.strip().lower() in BOOLEANS:
+            return BOOLEANS[value.strip().lower()]
         if type(None) in kinds and value in ("None", "null"):
             return None
         if kinds & {int, float}:

@@ -2,16 +2,17 @@
 
 import io
 import warnings
-import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML, MappingNode, ScalarNode, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.scanner import Scanner
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.config.expressions import Name
@@ -25,6 +26,37 @@ _PYTHON = "tag:yaml.org,2002:python/"
 # Text copied from a web page often has these. To YAML they are letters, so they would undo the indentation.
 _NBSP = "\N{NO-BREAK SPACE}"
 _NBSP_ADVICE = "the file has no-break spaces (U+00A0); replace them with plain ones"
+
+
+class _Resolver(VersionedResolver):
+    """
+    YAML 1.2, but with ``yes``, ``no``, ``on`` and ``off`` as booleans, as rl_zoo3 has them. A key stays a name.
+
+    The whole of YAML 1.1 would also make booleans of ``y`` and ``n``, 90 of ``1:30`` and 8 of ``010``.
+    """
+
+    def descend_resolver(self, current_node: Any, current_index: Any) -> None:
+        self._at_key = isinstance(current_node, MappingNode) and current_index is None
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0] and value.lower() in ("yes", "no", "on", "off"):
+            value = "name" if self._at_key else "true"  # only the type is decided here
+        return super().resolve(kind, value, implicit)
+
+
+class _Scanner(Scanner):
+    """YAML forbids tabs only as indentation. ruamel.yaml refuses them between tokens and before comments too."""
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t":
+            width = 1
+            while self.reader.peek(width) in " \t":
+                width += 1
+            if self.allow_simple_key and self.reader.peek(width) not in "#\r\n\0":
+                return
+            self.reader.forward(width)
+            super().scan_to_next_token()
 
 
 class _Constructor(SafeConstructor):
@@ -60,12 +92,19 @@ class _Node:
     key_lines: dict[str, int] = field(default_factory=dict)
 
 
-def _check_structure(stream: Iterable[Any]) -> None:
-    """Enforce the limits before anything is built. ruamel.yaml also overlooks a duplicate key beside a ``<<`` merge."""
+def _check_structure(stream: Iterable[Any]) -> set[str]:
+    """
+    Enforce the limits before anything is built. ruamel.yaml also overlooks a duplicate key beside a ``<<`` merge.
+
+    :return: The top-level keys whose values define an anchor.
+    """
+    anchored: set[str] = set()
     stack = [_Node()]
     anchors: dict[str, _Node] = {}
     for event in stream:
         line = event.start_mark.line + 1
+        if getattr(event, "anchor", None) and not isinstance(event, events.AliasEvent) and len(stack) > 1:
+            anchored.update(list(stack[1].key_lines)[-1:])
         if isinstance(event, events.CollectionStartEvent):
             stack.append(_Node(event.anchor, isinstance(event, events.MappingStartEvent)))
             anchors.pop(event.anchor, None)
@@ -94,6 +133,7 @@ def _check_structure(stream: Iterable[Any]) -> None:
             raise ExperimentError(f"line {line}: nested more than {MAX_DEPTH} levels deep")
         if parent.size > MAX_VALUES:
             raise ExperimentError(f"line {line}: more than {MAX_VALUES:,} values once aliases are expanded")
+    return anchored
 
 
 def _check_key(parent: _Node, text: str, line: int) -> None:
@@ -106,40 +146,49 @@ def _check_key(parent: _Node, text: str, line: int) -> None:
     parent.key_lines[text] = line
 
 
-def _yaml() -> YAML:
+def _reader() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
-    yaml.Representer = _Representer
+    yaml.Scanner, yaml.Resolver, yaml.Constructor = _Scanner, _Resolver, _Constructor
     return yaml
 
 
-def read_mapping(path: Path | zipfile.Path) -> dict[Any, Any]:
-    """Read a YAML 1.2 file whose top level is a mapping."""
-    with blame(path, YAMLError, ValueError, TypeError):
+def parse_mapping(content: bytes) -> tuple[dict[Any, Any], set[str]]:
+    """Parse a file whose top level is a mapping. Also return the keys whose values define an anchor."""
+    if len(content) > MAX_BYTES:
+        raise ExperimentError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ReusedAnchorWarning)
+            anchored = _check_structure(_reader().parse(content))
+            data = _reader().load(content)
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = f"line {mark.line + 1}: not valid YAML: {error.problem or error.context}"
+        raise ExperimentError(f"{problem}; {_NBSP_ADVICE}" if _NBSP.encode() in content else problem) from error
+    except (YAMLError, ValueError, TypeError, KeyError) as error:
+        raise ExperimentError(str(error)) from error
+    if not isinstance(data, dict):
+        raise ExperimentError("the file is empty" if data is None else "expected lines of the form 'key: value'")
+    return data, anchored
+
+
+def read_document(path: Path) -> tuple[dict[Any, Any], set[str]]:
+    with blame(path):
         try:
             with path.open("rb") as file:
-                content = file.read(MAX_BYTES + 1)
+                return parse_mapping(file.read(MAX_BYTES + 1))
         except OSError as error:
             raise ExperimentError(error.strerror) from error
-        if len(content) > MAX_BYTES:
-            raise ExperimentError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ReusedAnchorWarning)
-                _check_structure(_yaml().parse(content))
-                data = _yaml().load(content)
-        except MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            problem = f"line {mark.line + 1}: not valid YAML: {error.problem or error.context}"
-            raise ExperimentError(f"{problem}; {_NBSP_ADVICE}" if _NBSP.encode() in content else problem) from error
-        if not isinstance(data, dict):
-            raise ExperimentError("the file is empty" if data is None else "expected lines of the form 'key: value'")
-    return data
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    return read_document(path)[0]
 
 
 def write_mapping(path: Path, data: dict[str, Any]) -> None:
     """Write ``data`` atomically. The file declares YAML 1.1, so that rl_zoo3's parser and ours read the same values."""
-    yaml = _yaml()
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.version = (1, 1)
     yaml.default_flow_style = False
     text = io.StringIO()

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.errors import ExperimentError, require
-from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.errors import ExperimentError, printable, require
+from sb3_softrl.experiments.runs.folder import Run, make_folder
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
 
 _RETURN = "Return (line: training, dots: evaluation)"
@@ -57,8 +57,8 @@ def save_figure(figure: Any, labels: list[str], path: Path) -> None:
     figure.set_figheight(figure.get_figheight() + 0.2 * (len(labels) // columns))
     legend = figure.legend(handles, ["run"] * len(labels), loc="outside lower center", ncols=columns, frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)  # set afterwards, since legend() reads "$" and a leading "_"
-    path.parent.mkdir(parents=True, exist_ok=True)
+        text.set(text=printable(label), parse_math=False)  # set afterwards, since legend() reads "$" and a leading "_"
+    make_folder(path.parent)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=120)
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.errors import ExperimentError, require
+from sb3_softrl.experiments.errors import ExperimentError, check_count, describe, is_from_users_code, printable, require
 from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
 from sb3_softrl.experiments.reports.plots import line_style, new_figure, save_figure
 from sb3_softrl.experiments.reports.tables import csv_table, markdown_table, markdown_text
-from sb3_softrl.experiments.runs.folder import Run, run_folders
+from sb3_softrl.experiments.runs.folder import Run, make_folder, run_folders
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
 from sb3_softrl.experiments.runs.scores import RunScore, measure_score, read_score
 
@@ -43,7 +43,8 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     """
     Write ``report.md``, ``report.csv``, ``scores.csv`` and ``report.png`` for the runs in ``folder``, at any depth.
 
-    A finished run that no sweep has scored is evaluated first. An unfinished or damaged one is named and left out.
+    A finished run that no sweep has scored is evaluated first. One that is unfinished, damaged or can't be scored is
+    named and left out.
 
     :param folder: The ``log_folder`` of a sweep, or a folder of several.
     :param output: The folder for the four files; by default ``folder``.
@@ -59,7 +60,7 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     groups = _group(scored, root, left_out)
     summaries = [_summarise(group) for group in groups]
 
-    target = Path(output).expanduser() if output else root
+    target = make_folder(Path(output).expanduser()) if output else root
     text = f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_legend(groups)}\n\n"
     if _draw(groups, target / "report.png"):
         text += "![Training return: the IQM over seeds and its 95% interval](report.png)\n\n"
@@ -97,12 +98,15 @@ def _score(paths: list[Path]) -> tuple[list[_Scored], list[tuple[Path, str]]]:
         try:
             if not (run := Run.open(path)).finished:
                 raise ExperimentError(_UNFINISHED)
+            check_count("seed", run.seed, least=-1)
             if (score := read_score(run)) is None:
                 logger.info("Evaluating %s, which has no score yet", path)
                 score = measure_score(run)
             scored.append((run, score))
-        except ExperimentError as error:
-            left_out.append((path, str(error)))
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, ExperimentError) and is_from_users_code(error):
+                logger.warning("%s can't be scored", path, exc_info=True)
+            left_out.append((path, describe(error)))
     return scored, left_out
 
 
@@ -114,8 +118,9 @@ def _legend(groups: list[_Group]) -> str:
 
 
 def _settings(run: Run, score: RunScore) -> dict[str, Any]:
-    settings = {**run.config, "deterministic": score.deterministic, "episodes": score.episodes}
-    if run.format_version is None and run.args.get("n_timesteps", -1) > 0:  # rl_zoo3 leaves -n out of config.yml
+    settings = {str(key): value for key, value in run.config.items()}
+    settings |= {"deterministic": score.deterministic, "episodes": score.episodes}
+    if run.format_version is None and run.args.get("n_timesteps", -1) != -1:  # rl_zoo3 leaves -n out of config.yml
         settings["n_timesteps"] = run.args["n_timesteps"]
     extras = {key: run.args.get(key) for key in ("env_kwargs", "trained_agent")}
     return {**{key: value for key, value in extras.items() if value}, **settings}
@@ -183,7 +188,7 @@ def _readable(row: dict[str, Any]) -> dict[str, str]:
 def _training_return(run: Run) -> Curve | None:
     try:
         return read_curves(run.path).get("rollout/ep_rew_mean")
-    except ExperimentError as error:
+    except (ExperimentError, OSError) as error:
         logger.warning("%s. The run's score counts, but its curve is not drawn", error)
         return None
 
@@ -207,7 +212,7 @@ def _draw(groups: list[_Group], path: Path) -> bool:
     labels = sorted({group.label for group, _ in lines})
     figure, axes = new_figure(len(envs), columns=2 if len(envs) == 4 else 3)
     for panel, env in zip(axes, envs, strict=True):
-        panel.set_title(env, loc="left", fontsize="medium", parse_math=False)
+        panel.set_title(printable(env), loc="left", fontsize="medium", parse_math=False)
         panel.set_ylabel("training return")
     for group, (steps, returns) in lines:
         panel, style = axes[envs.index(group.env)], line_style(labels.index(group.label))

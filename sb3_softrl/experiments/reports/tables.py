@@ -6,10 +6,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from sb3_softrl.experiments.errors import printable
+
 
 def _csv_cell(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[-+=@]", value) else value
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if re.match(r"\s*[-+=@]", text) else text
 
 
 def csv_table(rows: Sequence[dict[str, Any]]) -> str:
@@ -22,7 +27,7 @@ def csv_table(rows: Sequence[dict[str, Any]]) -> str:
 
 def markdown_text(text: str) -> str:
     """Escape Markdown's and HTML's marks. An underscore inside a word is not one."""
-    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace("$", "&#36;")
+    text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace("$", "&#36;")
     return re.sub(r"[\\`*\[\]|~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 

@@ -6,6 +6,7 @@ import logging
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.utils import check_for_correct_spaces, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
 
-from sb3_softrl.experiments.config.blocks import model_arguments, prior_path
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -28,9 +28,12 @@ from sb3_softrl.experiments.config.environments import (
     make_env,
     warn_of_lost_statistics,
 )
+from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, model_arguments, prior_path
+from sb3_softrl.experiments.config.keywords import constructors
+from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.errors import ExperimentError, blame
-from sb3_softrl.experiments.runs.checkpoints import checkpoint_buffer, load_buffer
+from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, is_from_users_code
+from sb3_softrl.experiments.runs.checkpoints import resume_buffer
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.hardware import check_device
@@ -41,9 +44,16 @@ from sb3_softrl.experiments.runs.supervision import Supervisor
 from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
+from sb3_softrl.storage.archive import DAMAGE
 from sb3_softrl.storage.normalizer import restore_normalizer
 
 logger = logging.getLogger(__name__)
+
+
+def env_origin(run: Run, source: str) -> str:
+    """What an error in setting up the env is about. The config comes into it only if it says anything of the env."""
+    has_env_keys = any(run.config.get(key) for key in (*ENV_KEYS, "monitor_kwargs"))
+    return f"{source}: {run.env_id}" if source and has_env_keys else run.env_id
 
 
 def assemble(
@@ -52,12 +62,13 @@ def assemble(
     """
     Build what ``run`` needs to learn, from its checkpoint if it has one.
 
-    :param source: Where the config came from, for error messages.
+    :param source: The user's config file, for error messages; empty for a shipped one.
     :param resources: Takes over everything that must be closed.
     """
     cls: Any = get_algorithm(run.algo).cls
-    spec = find_env(run.env_id, run.args["gym_packages"])
-    check_device(run.args["device"])
+    options = run.options
+    spec = find_env(run.env_id, options.gym_packages)
+    check_device(options.device)
     checkpoint = run.path / CHECKPOINT
     state = (read_state(checkpoint) if checkpoint.exists() else None) or {}
     step = state.get("timesteps", 0)
@@ -66,14 +77,14 @@ def assemble(
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
 
-    start = WarmStart.of(run) if run.args["trained_agent"] and not state else None
+    start = WarmStart.of(run, options.trained_agent) if options.trained_agent and not state else None
     normalize = _fresh_normalizer(run.config, training=True)
     if state.get("normalizer"):
         normalize = functools.partial(restore_normalizer, saved=state["normalizer"], training=True)
     elif start:
         normalize = start.normalizer(normalize)
 
-    with blame(source, *SETUP_ERRORS):
+    with blame_setting(env_origin(run, source), *SETUP_ERRORS):
         warn_of_lost_statistics(run.config)
         # In the zoo, ARS's n_envs counts worker processes. Its own env is a single one.
         n_envs = 1 if "async_eval" in inspect.signature(cls.learn).parameters else run.config["n_envs"]
@@ -82,20 +93,27 @@ def assemble(
             run.config,
             seed=seed,
             n_envs=n_envs,
-            vec_env=run.args["vec_env"],
+            vec_env=options.vec_env,
             monitor_dir=run.path,
             normalize=normalize,
         )
         resources.callback(close_env, env)
-        eval_env = None
-        if run.args["eval_freq"] > 0:
+    eval_env = None
+    if options.eval_freq > 0:
+        with blame_setting("--eval-env-kwargs" if options.eval_env_kwargs else env_origin(run, source), *SETUP_ERRORS):
+            config = with_time_limit(
+                spec, run.config | ({"env_kwargs": options.eval_env_kwargs} if options.eval_env_kwargs else {})
+            )
             frozen = _fresh_normalizer(run.config, training=False)
-            eval_env = make_env(spec, with_time_limit(spec, run.config), seed=seed + n_envs, normalize=frozen)
+            eval_env = make_env(spec, config, seed=seed + n_envs, n_envs=options.n_eval_envs, normalize=frozen)
             resources.callback(close_env, eval_env)
+            if options.eval_env_kwargs:
+                check_for_correct_spaces(eval_env, env.observation_space, env.action_space)
+    with blame_setting(source or f"{run.algo} on {run.env_id}", *SETUP_ERRORS, checks=_constructor_code(cls)):
         callbacks = [build() for build in factories(run.config, "callback")]
         if not all(isinstance(callback, BaseCallback) for callback in callbacks):
             raise ExperimentError("callback must list subclasses of SB3's BaseCallback")
-        model = _resumed_model(cls, run, env, step, seed) if state else _new_model(cls, run, env, start)
+        model = _resumed_model(cls, run, env, seed) if state else _new_model(cls, run, env, start)
 
     callbacks += plugin_callbacks(run)
     model.set_logger(_logger(run))
@@ -117,6 +135,11 @@ def assemble(
     resources.callback(bar.close)
     deterministic = is_evaluated_deterministically(spec)
     return model, Supervisor(run, eval_env, deterministic, bar, state.get("wall_time", 0.0)), callbacks
+
+
+def _constructor_code(cls: type) -> list[CodeType]:
+    """A plugin's constructor is not the user's code: it passes the config on, and checks it."""
+    return [inspect.unwrap(init).__code__ for init in constructors(cls)]
 
 
 def _fresh_normalizer(config: dict[str, Any], training: bool) -> Any:
@@ -141,16 +164,17 @@ def _load_prior(path: Path, env: VecEnv, device: str) -> BaseAlgorithm:
 def _new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
-        arguments["prior"] = _load_prior(path, env, run.args["device"])
+        arguments["prior"] = _load_prior(path, env, run.options.device)
     if start:
         arguments |= start.policy_arguments(env)
     _check_policy(arguments["policy"], env.observation_space)
     try:
-        model = cls(env=env, seed=run.seed, device=run.args["device"], **arguments)
+        model = cls(env=env, seed=run.seed, device=run.options.device, **arguments)
     except MemoryError as error:
-        key = "buffer_size" if issubclass(cls, OffPolicyAlgorithm) else "n_steps"
-        raise ExperimentError(f"out of memory ({error}); lower {key}") from error
+        raise ExperimentError(f"out of memory ({error}); {memory_advice(run.config)}") from error
     except RuntimeError as error:  # PyTorch's, for a layer that is too large or does not fit its input
+        if is_from_users_code(error, _constructor_code(cls)):
+            raise
         raise ExperimentError(f"can't build the policy; check policy and policy_kwargs: {error}") from error
     if start:
         start.hand_over(model)
@@ -167,23 +191,24 @@ def _check_policy(policy: str | type, space: spaces.Space) -> None:
         )
 
 
-def _resumed_model(cls: Any, run: Run, env: VecEnv, step: int, seed: int) -> BaseAlgorithm:
-    model = cls.load(run.path / CHECKPOINT, env=env, device=run.args["device"])
+def _resumed_model(cls: Any, run: Run, env: VecEnv, seed: int) -> BaseAlgorithm:
+    with blame_setting(run.path / CHECKPOINT, *DAMAGE):
+        model = cls.load(run.path / CHECKPOINT, env=env, device=run.options.device)
     if isinstance(model, OffPolicyAlgorithm):
-        load_buffer(model, checkpoint_buffer(run.path, step))
+        resume_buffer(model, run)
     model.set_random_seed(seed)
     return model
 
 
 def _logger(run: Run) -> Logger:
-    writers: list[KVWriter] = [ProgressWriter(run.path)]
-    if run.args["verbose"] > 0:
+    writers: list[KVWriter] = []
+    if run.options.verbose > 0:
         writers.append(HumanOutputFormat(sys.stdout))
-    if run.args["tensorboard_log"]:
+    if run.options.tensorboard_log:
         record = read_json(settings_dir(run) / "run.json")
         if "tensorboard_dir" not in record:
-            parent = Path(run.args["tensorboard_log"]) / folder_name(run.env_id)
+            parent = Path(run.options.tensorboard_log) / folder_name(run.env_id)
             record["tensorboard_dir"] = str(claim_folder(parent, run.algo))
             write_json(settings_dir(run) / "run.json", record)
         writers.append(TensorBoardOutputFormat(record["tensorboard_dir"]))
-    return Logger(str(run.path), writers)
+    return Logger(str(run.path), [ProgressWriter(run.path), *writers])

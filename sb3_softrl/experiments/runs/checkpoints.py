@@ -1,5 +1,11 @@
-"""Write the files from which a run resumes, and those that it leaves when it ends."""
+"""
+Write the files from which a run resumes, and those that it leaves when it ends.
 
+The model always goes first. A replay buffer is far larger, and a run can go on without one.
+"""
+
+import errno
+import logging
 import pickle
 from pathlib import Path
 from typing import Any
@@ -9,54 +15,99 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.errors import blame
+from sb3_softrl.experiments.errors import ExperimentError, blame, describe
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.experiments.runs.logs import log_sizes
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_model
+from sb3_softrl.storage.replay_file import write_buffer
+
+logger = logging.getLogger(__name__)
 
 REPLAY_BUFFER = "replay_buffer.pkl"
 NORMALIZER = "vecnormalize.pkl"
+#: The errors of a disk, a quota or a file that can grow no more.
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_BUFFER = "checkpoint_replay_buffer_{}_steps.pkl"
 
 
-def checkpoint_buffer(folder: Path, timesteps: int) -> Path:
-    return folder / f"checkpoint_replay_buffer_{timesteps}_steps.pkl"
-
-
-def _save_buffer(model: BaseAlgorithm, path: Path) -> None:
-    if isinstance(model, OffPolicyAlgorithm):
-        with atomic_write(path) as file:
-            model.save_replay_buffer(file)  # type: ignore[arg-type]
+def _buffers(folder: Path) -> dict[int, Path]:
+    """The checkpoints' replay buffers, by their step."""
+    return {int(path.name.split("_")[-2]): path for path in folder.glob(_BUFFER.format("*[0-9]"))}
 
 
 def _remove_buffers(folder: Path, keep: Path | None = None) -> None:
-    for path in folder.glob("checkpoint_replay_buffer_*_steps.pkl"):
-        if path != keep:
-            path.unlink()
+    for path in set(_buffers(folder).values()) - {keep}:
+        path.unlink()
+
+
+def _save_buffer(model: Any, path: Path) -> None:
+    with atomic_write(path) as file:
+        if type(model).save_replay_buffer is OffPolicyAlgorithm.save_replay_buffer:  # it would write every empty row
+            write_buffer(model.replay_buffer, file)
+        else:
+            model.save_replay_buffer(file)
+
+
+def _save_making_room(model: BaseAlgorithm, run: Run, path: Path, **extra: Any) -> None:
+    try:
+        save_model(model, run, path, **extra)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not _buffers(run.path):
+            raise
+        logger.warning("The disk is full: removing the checkpoint's replay buffer, to make room for the model")
+        _remove_buffers(run.path)
+        save_model(model, run, path, **extra)
 
 
 def save_checkpoint(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
-    """The zip is written after its buffer and before the old one goes, so a kill always leaves a matching pair."""
-    buffer = checkpoint_buffer(run.path, model.num_timesteps)
-    _save_buffer(model, buffer)
-    save_model(model, run, run.path / CHECKPOINT, wall_time=wall_time, log_sizes=log_sizes(run.path))
-    _remove_buffers(run.path, keep=buffer)
+    _save_making_room(model, run, run.path / CHECKPOINT, wall_time=wall_time, log_sizes=log_sizes(run.path))
+
+
+def save_checkpoint_buffer(model: BaseAlgorithm, run: Run) -> None:
+    """Follows :func:`save_checkpoint`. The previous buffer stays until this one is whole."""
+    if isinstance(model, OffPolicyAlgorithm):
+        path = run.path / _BUFFER.format(model.num_timesteps)
+        try:
+            _save_buffer(model, path)
+        except Exception as error:
+            logger.warning("The checkpoint is saved, but not its replay buffer: %s", describe(error))
+        else:
+            _remove_buffers(run.path, keep=path)
 
 
 def save_final(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
-    """The final model marks the run as finished, so it is written last."""
-    if run.args["save_replay_buffer"]:
-        _save_buffer(model, run.path / REPLAY_BUFFER)
+    """The final model marks the run as finished."""
+    _save_making_room(model, run, run.model_path, wall_time=wall_time)
+    (run.path / CHECKPOINT).unlink(missing_ok=True)
+    _remove_buffers(run.path)
     if (normalizer := model.get_vec_normalize_env()) is not None:
         with atomic_write(settings_dir(run) / NORMALIZER) as file:  # for rl_zoo3's tools
             pickle.dump(normalizer, file)
-    save_model(model, run, run.model_path, wall_time=wall_time)
-    (run.path / CHECKPOINT).unlink(missing_ok=True)
-    _remove_buffers(run.path)
+    if run.options.save_replay_buffer and isinstance(model, OffPolicyAlgorithm):
+        _save_buffer(model, run.path / REPLAY_BUFFER)
+
+
+def resume_buffer(model: OffPolicyAlgorithm, run: Run) -> None:
+    """Give a checkpoint's model its replay buffer, or else an earlier one, or else time to fill a new one."""
+    buffers, step = _buffers(run.path), model.num_timesteps
+    newest = max((one for one in buffers if one <= step), default=None)
+    if newest is None:
+        steps = run.config.get("learning_starts", 0)
+        logger.warning("The checkpoint has no replay buffer: a new one is filled for %d steps before learning", steps)
+        model.learning_starts = step + steps
+        return
+    if newest < step:
+        logger.warning("The checkpoint has no replay buffer of its own: using that of step %s", f"{newest:,}")
+    try:
+        load_buffer(model, buffers[newest])
+    except ExperimentError as error:
+        raise ExperimentError(f"{error}; delete it to resume without it") from error
 
 
 def load_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
     """Load a replay buffer whose unfinished episodes will not go on, because the env starts afresh."""
-    with blame(f"{path} is damaged", pickle.UnpicklingError, EOFError):
+    with blame(f"{path} is damaged", pickle.UnpicklingError, EOFError, ValueError):
         model.load_replay_buffer(path)
     buffer: Any = model.replay_buffer
     if buffer.size() and buffer.handle_timeout_termination and not isinstance(buffer, HerReplayBuffer):

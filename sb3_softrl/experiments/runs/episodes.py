@@ -3,19 +3,23 @@
 import inspect
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from sb3_contrib.common.maskable import evaluation as masked
-from sb3_contrib.common.maskable.utils import is_masking_supported
-from stable_baselines3.common import evaluation as unmasked
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.experiments.config.environments import is_atari
+from sb3_softrl.policies.masks import mask_source
 
 logger = logging.getLogger(__name__)
 
 MAX_EPISODE_STEPS = 20_000
+#: Beyond this, the variance of returns overflows.
+MAX_RETURN = 1e150
 
 
 def with_time_limit(spec: EnvSpec, config: dict[str, Any]) -> dict[str, Any]:
@@ -26,19 +30,27 @@ def with_time_limit(spec: EnvSpec, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def play(
-    model: Any, env: VecEnv, episodes: int, deterministic: bool, on_step: Callable[[], object] | None = None
+    model: Any, env: VecEnv, episodes: int, deterministic: bool, on_step: Callable[[], None] | None = None
 ) -> tuple[list[float], list[int]]:
     """Return each episode's raw return and length. The env's action masks go to any model that takes them."""
-    use_masks = "action_masks" in inspect.signature(model.predict).parameters and is_masking_supported(env)
-    evaluate_policy: Any = (masked if use_masks else unmasked).evaluate_policy
-    returns, lengths = evaluate_policy(
-        model,
+    masks = mask_source(env) if "action_masks" in inspect.signature(model.predict).parameters else None
+
+    def predict(observations: Any, **options: Any) -> Any:
+        return model.predict(observations, **options, **({} if masks is None else {"action_masks": np.stack(masks())}))
+
+    player: Any = SimpleNamespace(predict=predict)
+    results: Any = evaluate_policy(
+        player,
         env,
         episodes,
         deterministic=deterministic,
         callback=None if on_step is None else lambda *_: on_step(),
         return_episode_rewards=True,
     )
+    returns, lengths = results
+    for number, value in enumerate(returns, start=1):
+        if not abs(value) < MAX_RETURN:
+            raise NonFiniteError(f"The return of evaluation episode {number} is {value}; check the env's rewards")
     if cut := lengths.count(MAX_EPISODE_STEPS):
         logger.warning(
             "%d of %d evaluation episodes were cut at %d steps; max_episode_steps in env_kwargs sets that limit",

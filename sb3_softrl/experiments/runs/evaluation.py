@@ -102,8 +102,9 @@ def evaluate(
     :param seed: The seed of the env and of the sampling.
     :param video: A ``.mp4``, ``.webm`` or ``.gif`` file that receives all the episodes.
     :param num_threads: Threads for PyTorch and BLAS; -1 leaves them alone.
+    :raises FloatingPointError: If an episode's return is NaN or infinite.
     """
-    check_count("episodes", episodes)
+    check_count("episodes", episodes, most=10**9)
     check_count("seed", seed, least=0, most=2**32 - 1)
     film = None if video is None else Path(video).expanduser()
     if film:

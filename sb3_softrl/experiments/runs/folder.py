@@ -5,9 +5,11 @@ import os
 import platform
 import shlex
 import sys
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import filelock
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.config.yaml_files import read_mapping, write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
+from sb3_softrl.experiments.runs.options import RunOptions
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
@@ -71,7 +74,15 @@ class Run:
     @property
     def seed(self) -> int:
         """The seed, also when it was drawn at random."""
+        if type(self.args.get("seed")) is not int:
+            raise ExperimentError(f"{settings_dir(self) / 'args.yml'} must hold the run's 'seed'")
         return self.args["seed"]
+
+    @cached_property
+    def options(self) -> RunOptions:
+        """``args``, checked, and with the default of each option that the folder is too old to have."""
+        with blame(settings_dir(self) / "args.yml"):
+            return RunOptions.pick(self.args)
 
     @property
     def model_path(self) -> Path:
@@ -85,10 +96,9 @@ class Run:
 
 
 def run_folders(candidates: Iterable[Path]) -> list[Path]:
-    """Those of ``candidates`` that hold a run, oldest first within each parent."""
-    folders = {
-        path for path in candidates if any(file.with_name("config.yml").exists() for file in path.glob("*/args.yml"))
-    }
+    """Those of ``candidates`` that hold a run, or what is left of one. Oldest first within each parent."""
+    marks = ("*/args.yml", "*/run.json", "*/command.txt", "progress.jsonl")
+    folders = {path for path in candidates if any(any(path.glob(mark)) for mark in marks)}
     return sorted(folders, key=lambda path: (path.parent, len(path.name), path.name))
 
 
@@ -122,15 +132,27 @@ def check_version(record: dict[str, Any], source: Path) -> int:
     return version
 
 
-def claim_folder(parent: Path, name: str) -> Path:
-    """Create ``parent/name_N`` with the next free N. ``mkdir`` is atomic, so two processes never get the same one."""
-    parent.mkdir(parents=True, exist_ok=True)
+def make_folder(path: Path) -> Path:
+    if files := [one for one in (path, *path.parents) if one.exists() and not one.is_dir()]:
+        raise ExperimentError(f"{files[0]} is a file, not a folder")
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def claim_folder(parent: Path, name: str, unique: bool = False) -> Path:
+    """
+    Create ``parent/name_N`` with the next free N. ``mkdir`` is atomic, so two processes never get the same one.
+
+    :param unique: Append a UUID, so that no other machine has the same name either.
+    """
+    make_folder(parent)
+    ending = f"_{uuid.uuid4()}" if unique else ""
     suffixes = [entry.name.removeprefix(f"{name}_") for entry in parent.iterdir() if entry.name.startswith(f"{name}_")]
     number = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
     while True:
         number += 1
         try:
-            (path := parent / f"{name}_{number}").mkdir()
+            (path := parent / f"{name}_{number}{ending}").mkdir()
         except FileExistsError:
             continue
         return path

@@ -1,11 +1,12 @@
 """The logs in a run folder: ``progress.jsonl``, the Monitor files and ``evaluations.npz``."""
 
 import csv
+import io
 import json
 import math
 import numbers
 import os
-import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.errors import blame
+from sb3_softrl.experiments.errors import ExperimentError, blame
+from sb3_softrl.experiments.runs.zips import read_members
 
 PROGRESS = "progress.jsonl"
 EVALUATIONS = "evaluations.npz"
+
+_COLUMNS = {"timesteps": 1, "results": 2, "ep_lengths": 2}  # and the number of their axes
 
 Curve = tuple[np.ndarray, np.ndarray]
 
@@ -33,7 +37,8 @@ class ProgressWriter(KVWriter):
         self._file.write(json.dumps({"timesteps": int(step), **row}) + "\n")
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # all that it could still write is a line that has already failed
+            self._file.close()
 
 
 def _appended_logs(folder: Path) -> list[Path]:
@@ -47,20 +52,26 @@ def log_sizes(folder: Path) -> dict[str, int]:
 def rewind_logs(folder: Path, sizes: dict[str, int], timesteps: int) -> None:
     """Drop what was logged after the checkpoint, because those steps will be taken again."""
     for path in _appended_logs(folder):
-        os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+        os.truncate(path, path.read_bytes().rfind(b"\n", 0, sizes.get(path.name, 0)) + 1)  # a full disk cuts a line
     if evaluations := read_evaluations(folder):
         kept = evaluations["timesteps"] <= timesteps
         _write_evaluations(folder, {key: column[kept] for key, column in evaluations.items()})
 
 
 def read_evaluations(folder: Path) -> dict[str, np.ndarray]:
-    if not (folder / EVALUATIONS).exists():
+    if not (path := folder / EVALUATIONS).exists():
         return {}
-    with (
-        blame(f"{folder / EVALUATIONS} is damaged", ValueError, EOFError, zipfile.BadZipFile),
-        np.load(folder / EVALUATIONS) as file,
-    ):
-        return dict(file)
+    members = read_members(path, "is damaged", *(f"{key}.npy" for key in _COLUMNS))
+    with blame(f"{path} is damaged", ValueError, EOFError, KeyError, MemoryError):
+        columns = {key: np.load(io.BytesIO(members[f"{key}.npy"])) for key in _COLUMNS}
+        for key, column in columns.items():
+            if (
+                column.dtype.kind not in "if"
+                or column.ndim != _COLUMNS[key]
+                or len(column) != len(columns["timesteps"])
+            ):
+                raise ExperimentError(f"{key} must hold numbers, with one row per evaluation")
+    return columns
 
 
 def _write_evaluations(folder: Path, evaluations: dict[str, Any]) -> None:
@@ -83,11 +94,11 @@ def _whole_lines(path: Path) -> list[str]:
 def read_curves(folder: Path) -> dict[str, Curve]:
     """Return (timesteps, values) for each logged key. A folder of rl_zoo3 gives the returns only."""
     points: dict[str, dict[int, float]] = {}
-    with blame(f"{folder / PROGRESS} is damaged", ValueError, KeyError):
+    with blame(f"{folder / PROGRESS} is damaged", ValueError, KeyError, TypeError, AttributeError, RecursionError):
         for row in map(json.loads, _whole_lines(folder / PROGRESS) if (folder / PROGRESS).exists() else []):
-            timesteps = row.pop("timesteps")
+            timesteps = int(row.pop("timesteps"))
             for key, value in row.items():
-                points.setdefault(key, {})[timesteps] = value
+                points.setdefault(key, {})[timesteps] = float(value)
     curves = {key: (np.array(list(values)), np.array(list(values.values()))) for key, values in points.items()}
     if "rollout/ep_rew_mean" not in curves and (curve := _monitor_curve(folder)) is not None:
         curves["rollout/ep_rew_mean"] = curve
@@ -102,7 +113,7 @@ def _monitor_curve(folder: Path, window: int = 100) -> Curve | None:
     episodes = []
     for path in files:
         steps = 0
-        with blame(f"{path} is damaged", ValueError, KeyError, TypeError):
+        with blame(f"{path} is damaged", ValueError, KeyError, TypeError, csv.Error):
             for row in csv.DictReader(_whole_lines(path)[1:]):
                 steps += int(row["l"]) * len(files)  # the envs advance in lockstep
                 episodes.append((steps, float(row["r"])))

@@ -5,7 +5,6 @@ import inspect
 import logging
 import os
 import pickle
-import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import LinearSchedule, check_for_correct_spaces
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_softrl
-from sb3_softrl.experiments.config.blocks import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
+from sb3_softrl.common.schedules import parse_schedule
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -26,14 +25,16 @@ from sb3_softrl.experiments.config.environments import (
     warn_of_lost_statistics,
 )
 from sb3_softrl.experiments.config.expressions import names_in, to_plain
-from sb3_softrl.experiments.errors import ExperimentError, blame
+from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
+from sb3_softrl.experiments.config.sizes import check_sizes, check_untrusted_sizes
+from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting
 from sb3_softrl.experiments.runs.checkpoints import NORMALIZER
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.experiments.runs.hardware import check_device
-from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_config, read_state
+from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, has_manifest, read_config, read_state
 from sb3_softrl.plugins import get_algorithm
-from sb3_softrl.storage.archive import MANIFEST
+from sb3_softrl.storage.archive import DAMAGE
 from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer
 from sb3_softrl.storage.saving import SavedAlgorithm
 
@@ -88,14 +89,15 @@ def find_model(path: str | os.PathLike[str], best: bool = False) -> SavedModel:
 
     if (state := read_state(path)) is not None:
         config = _env_config(read_config(path), path)
-        return SavedModel(path, state["algo"], state["env"], state["gym_packages"], config, state["normalizer"])
+        packages = [str(name) for name in state["gym_packages"]]
+        return SavedModel(path, state["algo"], state["env"], packages, config, state["normalizer"])
     if not _is_named_by_a_run(path):
         return SavedModel(path)
     run = Run.open(path.parent)
     config = _env_config(run.config, run.path)
     config["env_kwargs"] = {**config.get("env_kwargs", {}), **(run.args.get("env_kwargs") or {})}
     normalizer = settings_dir(run) / NORMALIZER if config.get("normalize") else None
-    packages = run.args.get("gym_packages") or ()
+    packages = run.args.get("gym_packages") or []
     return SavedModel(path, run.algo, run.env_id, packages, config, normalizer, _zoo_schedules(run))
 
 
@@ -103,7 +105,7 @@ def _zoo_schedules(run: Run) -> dict[str, Any]:
     """rl_zoo3 pickles schedules of its own class. Rebuilt from the config, they load without it."""
     with blame(run.path, ValueError):
         schedules = {
-            key: LinearSchedule(float(value.rpartition("_")[2]), 0.0, 1.0)
+            key: parse_schedule("lin_" + value.rpartition("_")[2])  # it takes any name for linear
             for key in ZOO_SCHEDULE_KEYS
             if isinstance(value := run.config.get(key), str)
         }
@@ -131,7 +133,9 @@ def _choose_file(run: Run, best: bool) -> Path:
 
 def _env_config(config: dict[str, Any], source: Path) -> dict[str, Any]:
     with blame(source):
-        return {key: check_zoo_value(key, config[key]) for key in ENV_KEYS if key in config}
+        checked = {key: check_zoo_value(key, config[key]) for key in ENV_KEYS if key in config}
+        check_sizes(checked, replays=False)
+    return checked
 
 
 def _refuse_code(saved: SavedModel, trusted_packages: Sequence[str]) -> None:
@@ -149,14 +153,9 @@ def _refuse_code(saved: SavedModel, trusted_packages: Sequence[str]) -> None:
         raise ExperimentError(f"--safe: the normaliser is in {saved.normalizer}, which is a pickle")
 
 
-def _has_manifest(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return MANIFEST in archive.namelist()
-
-
 def names_its_class(saved: SavedModel) -> bool:
     """A run records its algorithm and our classes record themselves. SB3's own ``save`` does neither."""
-    return saved.algo is not None or _has_manifest(saved.path)
+    return saved.algo is not None or has_manifest(saved.path)
 
 
 def _with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
@@ -170,11 +169,11 @@ def _with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
 
 
 def load_model(saved: SavedModel, device: str = "auto", safe: bool = False) -> BaseAlgorithm:
-    if saved.algo and issubclass(get_algorithm(saved.algo).cls, SavedAlgorithm) and not _has_manifest(saved.path):
+    if saved.algo and issubclass(get_algorithm(saved.algo).cls, SavedAlgorithm) and not has_manifest(saved.path):
         raise ExperimentError(f"{saved.path} was not saved by {saved.algo}; give --algo the one that did, such as ppo")
     # SB3's classes don't check whose file they are given, and fail wherever it first differs from their own.
     where = f"{saved.path}, loaded as {saved.algo}" if saved.algo else saved.path
-    with blame(where, *SETUP_ERRORS, AttributeError, RuntimeError):
+    with blame(where, *SETUP_ERRORS, *DAMAGE, AttributeError, RuntimeError):
         load: Any = sb3_softrl.load if saved.algo is None else get_algorithm(saved.algo).cls.load
         if safe and "safe" not in inspect.signature(load).parameters:
             raise ExperimentError(f"--safe: {saved.algo} models are pickles, and loading one runs code from the file")
@@ -196,7 +195,8 @@ def normalizer_of(saved: SavedModel, model: Any, training: bool) -> Callable[[Ve
     if isinstance(statistics, Path):
         if saved.path.stem != statistics.parent.name:
             logger.warning("rl_zoo3 keeps one normaliser per run, which may be newer than %s", saved.path.name)
-        statistics = describe_normalizer(pickle.loads(statistics.read_bytes()))
+        with blame(f"{statistics} is damaged", pickle.UnpicklingError, EOFError):
+            statistics = describe_normalizer(pickle.loads(statistics.read_bytes()))
     if statistics is None:
         return None
     return functools.partial(restore_normalizer, saved=statistics, training=training)
@@ -221,10 +221,13 @@ def restore(
     if safe:
         with blame(saved.path):
             _refuse_code(saved, gym_packages)
-    spec = find_env(env_id, [*saved.gym_packages, *gym_packages])
+            unvouched = {k: v for k, v in saved.config.get("env_kwargs", {}).items() if k not in (env_kwargs or {})}
+            with blame("--safe"):
+                check_untrusted_sizes({**saved.config, "env_kwargs": unvouched})
+    spec = find_env(env_id, [*saved.gym_packages, *gym_packages], search=not safe or env is not None)
     model = load_model(saved, device, safe)
     config = {**saved.config, "env_kwargs": {**saved.config.get("env_kwargs", {}), **to_plain(env_kwargs or {})}}
-    with blame(f"{saved.path} on {env_id}", *SETUP_ERRORS):
+    with blame_setting(f"{saved.path} on {env_id}", *SETUP_ERRORS, AttributeError):
         warn_of_lost_statistics(config)
         normalize = normalizer_of(saved, model, training=False)
         masked = getattr(model, "_trained_with_masks", False)

@@ -3,8 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
-from sb3_softrl.experiments.errors import blame
+from sb3_softrl.experiments.errors import ExperimentError
+from sb3_softrl.experiments.runs.episodes import MAX_RETURN
+from sb3_softrl.experiments.runs.evaluation import evaluate
 from sb3_softrl.experiments.runs.folder import Run, read_json, write_json
+from sb3_softrl.experiments.runs.model_files import read_state
 
 SCORE = "score.json"
 DEFAULT_EPISODES = 100
@@ -31,15 +34,15 @@ def read_score(run: Run) -> RunScore | None:
     if not (run.finished and path.exists()):
         return None
     record = read_json(path)
-    with blame(f"{path} lacks an entry", KeyError):
-        return RunScore(**{field.name: record[field.name] for field in dataclasses.fields(RunScore)})
+    values = {field.name: record.get(field.name, ...) for field in dataclasses.fields(RunScore)}
+    for name, value in values.items():
+        if not (isinstance(value, int | float) and abs(value) < MAX_RETURN) and (name, value) != ("wall_time", None):
+            raise ExperimentError(f"{path} has no finite {name}")
+    return RunScore(**values)
 
 
 def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None) -> RunScore:
     """Evaluate the final model on one thread, and save the result."""
-    from sb3_softrl.experiments.runs.evaluation import evaluate
-    from sb3_softrl.experiments.runs.model_files import read_state
-
     seed = (run.seed + _SEED_OFFSET) % 2**32
     device = run.args.get("device", "auto")
     result = evaluate(run.path, episodes=episodes, deterministic=deterministic, seed=seed, device=device, num_threads=1)

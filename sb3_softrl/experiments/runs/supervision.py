@@ -1,29 +1,32 @@
 """The callback that watches over a run: progress bar, evaluations, checkpoints and stop signals."""
 
-import errno
+import logging
 import math
+import shlex
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
-from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.experiments.runs.checkpoints import save_checkpoint
+from sb3_softrl.experiments.errors import describe
+from sb3_softrl.experiments.runs.checkpoints import save_checkpoint, save_checkpoint_buffer, save_final
 from sb3_softrl.experiments.runs.episodes import play
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.logs import append_evaluation
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_model
-from sb3_softrl.experiments.termination import handling, termination_signals
+from sb3_softrl.experiments.runs.stopping import StopRequest
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 600.0
-# How long a stop signal waits for the rollout under way, whose steps would otherwise teach nothing.
+# How long a stop signal waits for the rollout under way, whose steps would otherwise teach nothing, and for an update.
 GRACE_SECONDS = 2.0
+UPDATE_SECONDS = 20.0
 
 
 class TrainingInterrupted(KeyboardInterrupt):
@@ -57,81 +60,100 @@ class Supervisor(BaseCallback):
         self._run, self._eval_env, self._deterministic, self._bar = run, eval_env, deterministic, bar
         #: Whether the env was reset and training has begun.
         self.started = False
-        self._signal: int | None = None
-        self._stop_deadline = math.inf
+        self.stop = StopRequest(self.interruption, self._is_busy, self._save_hung_run)
+        self._updating = self._saving = False
         self._clock_origin = time.monotonic() - wall_time
         best = read_state(run.path / BEST) if (run.path / BEST).exists() else None
-        self._best = best["mean_return"] if best else -math.inf
+        self._best = (best or {}).get("mean_return", -math.inf)
 
     @property
     def wall_time(self) -> float:
         """Seconds spent training, without the evaluations."""
         return time.monotonic() - self._clock_origin
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Turn SIGINT, SIGTERM and SIGHUP into a request to stop. A second Ctrl-C stops at once."""
-
-        def request_stop(number: int, frame: Any) -> None:
-            if self._signal is None:
-                self._signal, self._stop_deadline = number, time.monotonic() + GRACE_SECONDS
-            elif number == self._signal == signal.SIGINT:
-                raise KeyboardInterrupt
-
-        with handling([signal.SIGINT, *termination_signals()], request_stop):
-            try:
-                yield
-            except OSError as error:
-                if error.errno != errno.EIO or self._signal is None or not self.started:
-                    raise
-                self._stop(self._signal)  # something printed to the terminal that has just hung up
+    def finish(self) -> None:
+        with self._uninterrupted():
+            save_final(self.model, self._run, self.wall_time)
 
     def rescue(self) -> str:
-        """After an error, save what was learned since the last checkpoint. Return a sentence on what is kept."""
-        if self._rollout_start > self._checkpoint_step:
-            with suppress(NonFiniteError):  # the weights are spoilt, and the last checkpoint stays
+        """Whatever has stopped training, save what is new since the last checkpoint. Return where the model is."""
+        if self._run.finished:
+            return f"The final model is in {self._run.model_path}."
+        if self.started and self._has_news():
+            try:
                 self._checkpoint()
-        path = self._run.path / CHECKPOINT
-        return f" The model of step {self._checkpoint_step:,} is in {path}." if path.exists() else ""
+            except Exception as error:
+                logger.warning("No new checkpoint was written: %s", describe(error))
+        if not (path := self._run.path / CHECKPOINT).exists():
+            return ""
+        return f"The model of step {self._checkpoint_step:,} is in {path}." if self.started else f"{path} is unchanged."
+
+    def _has_news(self) -> bool:
+        """A run that fails before it has learned anything saves nothing, so a sweep may still correct its config."""
+        step = self.model.num_timesteps if self.stop.number else self._rollout_start
+        return step > self._checkpoint_step or self.model._n_updates != self._updates_saved
+
+    def interruption(self) -> TrainingInterrupted:
+        step = self.model.num_timesteps if hasattr(self, "model") else 0
+        return TrainingInterrupted(self._run, self.stop.number, step)
+
+    def _is_busy(self) -> bool:
+        return self._saving or (self._updating and self.stop.age < UPDATE_SECONDS)
+
+    def _save_hung_run(self) -> None:
+        command = f"softrl train --resume {shlex.quote(str(self._run.path))}"
+        logger.warning("The env does not respond. %s To go on: %s", self.rescue(), command)
+
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        self._saving, self.stop.shielded, self._updating = True, True, False
+        try:
+            yield
+        finally:
+            self._saving = self.stop.shielded = False
 
     def _on_training_start(self) -> None:
-        self.started = True
-        step = self.model.num_timesteps
-        self._next_evaluation = _next_multiple(step, self._run.args["eval_freq"])
-        self._next_copy = _next_multiple(step, self._run.args["save_freq"])
+        step, options = self.model.num_timesteps, self._run.options
+        self._next_evaluation = _next_multiple(step, options.eval_freq)
+        self._next_copy = _next_multiple(step, options.save_freq)
         self._rollout_start = self._checkpoint_step = step
-        self._evaluated_at = -1
+        self._updates_saved, self._evaluated_at = self.model._n_updates, -1
         self._checkpoint_time = self._next_redraw = time.monotonic()
+        self.started = True
 
     def _on_rollout_start(self) -> None:
         """Checkpoints are taken here, where the model has learned from every step that it has counted."""
         step = self.model.num_timesteps
         # Save now if one more rollout like the last would put more than an interval at risk.
         at_risk = (step - self._checkpoint_step) + (step - self._rollout_start)
-        self._rollout_start = step
-        if self._signal is not None:
-            self._stop(self._signal)
-        if 0 < self._run.args["save_freq"] < at_risk or time.monotonic() - self._checkpoint_time > CHECKPOINT_SECONDS:
+        self._rollout_start, self._updating = step, False
+        if self.stop.number:
+            raise self.interruption()
+        if 0 < self._run.options.save_freq < at_risk or time.monotonic() - self._checkpoint_time > CHECKPOINT_SECONDS:
             self._checkpoint()
+
+    def _on_rollout_end(self) -> None:
+        self._updating = True
 
     def _on_step(self) -> bool:
         step = self.num_timesteps
         if step >= self._next_copy:
-            self._next_copy = _next_multiple(step, self._run.args["save_freq"])
+            self._next_copy = _next_multiple(step, self._run.options.save_freq)
             save_model(self.model, self._run, self._run.path / f"rl_model_{step}_steps.zip")
         if step >= self._next_evaluation:
-            self._next_evaluation = _next_multiple(step, self._run.args["eval_freq"])
+            self._next_evaluation = _next_multiple(step, self._run.options.eval_freq)
             # The last one waits for the last update.
             if self._eval_env is not None and step < self._run.config["n_timesteps"]:
                 self._evaluate(self._eval_env)
         if (now := time.monotonic()) >= self._next_redraw:
             self._next_redraw = now + 0.1
             self._redraw()
-            if self._signal is not None and now >= self._stop_deadline:
-                self._stop(self._signal)
+            if self.stop.age >= GRACE_SECONDS:
+                raise self.interruption()
         return True
 
     def _on_training_end(self) -> None:
+        self._rollout_start, self._updating = self.model.num_timesteps, False
         self._redraw()
         if self._eval_env is not None and self._evaluated_at != self.model.num_timesteps:
             self._evaluate(self._eval_env)
@@ -150,15 +172,15 @@ class Supervisor(BaseCallback):
             self._bar.update(min(self.model.num_timesteps, self._bar.total) - self._bar.n)
 
     def _checkpoint(self) -> None:
-        save_checkpoint(self.model, self._run, self.wall_time)
-        self._checkpoint_step, self._checkpoint_time = self.model.num_timesteps, time.monotonic()
-
-    def _stop(self, number: int) -> None:
-        self._checkpoint()
-        raise TrainingInterrupted(self._run, number, self.model.num_timesteps)
+        with self._uninterrupted():
+            save_checkpoint(self.model, self._run, self.wall_time)
+            self._checkpoint_step, self._updates_saved = self.model.num_timesteps, self.model._n_updates
+            self.stop.shielded = False
+            save_checkpoint_buffer(self.model, self._run)
+        self._checkpoint_time = time.monotonic()
 
     def _abandon_if_overdue(self) -> None:
-        if time.monotonic() >= self._stop_deadline:
+        if self.stop.age >= GRACE_SECONDS:
             raise _EvaluationAbandoned
 
     def _evaluate(self, env: VecEnv) -> None:
@@ -166,7 +188,7 @@ class Supervisor(BaseCallback):
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, env)
         with suppress(_EvaluationAbandoned):
-            episodes = self._run.args["eval_episodes"]
+            episodes = self._run.options.eval_episodes
             returns, lengths = play(self.model, env, episodes, self._deterministic, self._abandon_if_overdue)
             self._evaluated_at = step
             append_evaluation(self._run.path, step, returns, lengths)

@@ -1,8 +1,8 @@
 """Start a run from a config, and resume one from its folder."""
 
 import dataclasses
+import errno
 import logging
-import os
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
@@ -13,22 +13,20 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_softrl.algorithms.reinforce import EndlessEpisodeError
-from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.experiments.config.blocks import check_block, resolve_config
-from sb3_softrl.experiments.config.environments import SETUP_ERRORS, VEC_ENVS, find_env
+from sb3_softrl.experiments.config.blocks import resolve_config
+from sb3_softrl.experiments.config.environments import find_env
 from sb3_softrl.experiments.config.expressions import to_plain
-from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, require, suggestion
-from sb3_softrl.experiments.runs.assembly import assemble
-from sb3_softrl.experiments.runs.checkpoints import save_final
+from sb3_softrl.experiments.config.hyperparameters import check_block
+from sb3_softrl.experiments.errors import ExperimentError, blame, require
+from sb3_softrl.experiments.runs.assembly import assemble, env_origin
+from sb3_softrl.experiments.runs.failures import explain
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
 from sb3_softrl.experiments.runs.hardware import limited_threads
+from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.restoring import find_model
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 _LOG_ROWS = 500
 
@@ -37,68 +35,34 @@ def _absolute(path: PathLike | None) -> str:
     return str(Path(path).expanduser().resolve()) if path else ""
 
 
-def plan_run(
-    algo: str,
-    env: str,
-    *,
-    n_timesteps: int | None = None,
-    conf_file: PathLike | None = None,
-    hyperparams: dict[str, Any] | None = None,
-    env_kwargs: dict[str, Any] | None = None,
-    gym_packages: Sequence[str] = (),
-    trained_agent: PathLike | None = None,
-    tensorboard_log: PathLike | None = None,
-    seed: int | None = None,
-    device: str = "auto",
-    vec_env: str = "dummy",
-    num_threads: int = -1,
-    eval_freq: int = -1,
-    eval_episodes: int = 5,
-    save_freq: int = -1,
-    save_replay_buffer: bool = False,
-    verbose: int = 0,
-) -> tuple[Run, str]:
-    """Check the options of :func:`train`. Return a run that has no folder yet, and where its config came from."""
-    spec = get_algorithm(algo)
-    if algo == "trpo":
+def plan_run(options: RunOptions) -> tuple[Run, str]:
+    """Return a run that has no folder yet, and where in the user's file its config came from, if there is one."""
+    spec = get_algorithm(options.algo)
+    if options.algo == "trpo":
         logger.warning("trpo is sb3-contrib's TRPO, as in the zoo; sb3_softrl's is kl_trpo")
-    module, _, env_id = env.rpartition(":")
-    gym_packages = [*gym_packages, *([module] if module else [])]
+    module, _, env_id = options.env.rpartition(":")
+    gym_packages = [*options.gym_packages, *([module] if module else [])]
     env_spec = find_env(env_id, gym_packages)
-    seed = secrets.randbelow(2**31) if seed is None or seed == -1 else seed
-    check_count("seed", seed, least=0, most=2**32 - 1)
-    check_count("eval_episodes", eval_episodes)
-    for name, value in [("eval_freq", eval_freq), ("save_freq", save_freq), ("num_threads", num_threads)]:
-        check_count(name, value, least=-1)
-    if vec_env not in VEC_ENVS:
-        raise ExperimentError(f"unknown vec_env {vec_env!r}; {suggestion(vec_env, VEC_ENVS)}")
-    if tensorboard_log:
+    if options.tensorboard_log:
         require("tensorboard", "tensorboard")
 
-    conf_path = Path(conf_file).expanduser() if conf_file else None
-    n_timesteps = None if n_timesteps == -1 else n_timesteps
-    config, source = resolve_config(spec, env_spec, conf_path, hyperparams, env_kwargs, n_timesteps)
-    args = {
-        "algo": algo,
-        "env": env_id,
-        "n_timesteps": config["n_timesteps"],
-        "conf_file": _absolute(conf_file) or None,
-        "hyperparams": to_plain(hyperparams or None),
-        "env_kwargs": config.get("env_kwargs") or None,
-        "gym_packages": gym_packages,
-        "trained_agent": _absolute(find_model(trained_agent).path) if trained_agent else "",
-        "tensorboard_log": _absolute(tensorboard_log),
-        "seed": seed,
-        "device": str(device),
-        "vec_env": vec_env,
-        "num_threads": num_threads,
-        "eval_freq": eval_freq,
-        "eval_episodes": eval_episodes,
-        "save_freq": save_freq,
-        "save_replay_buffer": save_replay_buffer,
-        "verbose": verbose,
-    }
-    return Run(Path(), config, args), source
+    conf_path = Path(options.conf_file).expanduser() if options.conf_file else None
+    n_timesteps = None if options.n_timesteps == -1 else options.n_timesteps
+    config, source = resolve_config(spec, env_spec, conf_path, options.hyperparams, options.env_kwargs, n_timesteps)
+    resolved = dataclasses.replace(
+        options,
+        env=env_id,
+        n_timesteps=config["n_timesteps"],
+        conf_file=_absolute(conf_path) or None,
+        hyperparams=options.hyperparams or None,
+        env_kwargs=config.get("env_kwargs") or None,
+        gym_packages=gym_packages,
+        trained_agent=_absolute(find_model(options.trained_agent).path) if options.trained_agent else "",
+        tensorboard_log=_absolute(options.tensorboard_log),
+        seed=secrets.randbelow(2**31) if options.seed in (None, -1) else options.seed,
+        device=str(options.device),
+    )
+    return Run(Path(), config, to_plain(vars(resolved))), source if conf_path else ""
 
 
 def train(
@@ -119,13 +83,19 @@ def train(
     num_threads: int = -1,
     eval_freq: int = 25_000,
     eval_episodes: int = 5,
+    n_eval_envs: int = 1,
+    eval_env_kwargs: dict[str, Any] | None = None,
     save_freq: int = -1,
     save_replay_buffer: bool = False,
+    log_interval: int = -1,
+    uuid: bool = False,
     verbose: int = 0,
     progress: bool = False,
 ) -> Run:
     """
     Train a registered algorithm in a new folder, ``log_folder/algo/env_N``.
+
+    Whatever stops it, the last sound model is left in a checkpoint. An error from the env or a callback is passed on.
 
     :param algo: A name from ``list_algorithms()``.
     :param env: A Gymnasium id.
@@ -143,35 +113,21 @@ def train(
     :param num_threads: Threads for PyTorch and BLAS; -1 leaves them alone.
     :param eval_freq: Steps between evaluations, which choose ``best_model.zip``; -1 for none.
     :param eval_episodes: Episodes per evaluation.
+    :param n_eval_envs: Envs that share those episodes.
+    :param eval_env_kwargs: Arguments for those envs, in place of all the training env's.
     :param save_freq: Steps between checkpoints. With -1 there is still one every ten minutes.
-    :param save_replay_buffer: Keep the replay buffer after training. A checkpoint always has it.
+    :param save_replay_buffer: Keep the replay buffer after training. A checkpoint has it anyway.
+    :param log_interval: Rollouts between two logs, or episodes if off-policy; -1 for the default, -2 for no logs.
+    :param uuid: End the folder's name with a UUID.
     :param verbose: 1 prints SB3's tables.
     :param progress: Show a progress bar.
     :raises ExperimentError: Before training, if the config or an option is wrong. No run folder is left.
     :raises TrainingInterrupted: After Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is written.
     :raises FloatingPointError: After a NaN or an infinity, once a model that is still sound is in a checkpoint.
     """
-    planned, source = plan_run(
-        algo,
-        env,
-        n_timesteps=n_timesteps,
-        conf_file=conf_file,
-        hyperparams=hyperparams,
-        env_kwargs=env_kwargs,
-        gym_packages=gym_packages,
-        trained_agent=trained_agent,
-        tensorboard_log=tensorboard_log,
-        seed=seed,
-        device=device,
-        vec_env=vec_env,
-        num_threads=num_threads,
-        eval_freq=eval_freq,
-        eval_episodes=eval_episodes,
-        save_freq=save_freq,
-        save_replay_buffer=save_replay_buffer,
-        verbose=verbose,
-    )
-    folder = claim_folder(Path(log_folder).expanduser() / algo, folder_name(planned.env_id))
+    planned, source = plan_run(RunOptions.pick(locals()))
+    with blame("-f"):
+        folder = claim_folder(Path(log_folder).expanduser() / algo, folder_name(planned.env_id), unique=uuid)
     run = dataclasses.replace(planned, path=folder)
     with ExitStack() as unless_training_starts:
         unless_training_starts.callback(shutil.rmtree, folder)
@@ -209,30 +165,32 @@ def resume(path: PathLike, *, device: str | None = None, num_threads: int | None
 
 
 def _learn(run: Run, source: str, progress: bool, on_started: Callable[[], object] = lambda: None) -> None:
-    with limited_threads(run.args["num_threads"]), ExitStack() as resources:
+    # The signals are listened to for longest, because closing an env may hang too.
+    with limited_threads(run.options.num_threads), ExitStack() as signals, ExitStack() as resources:
         model, supervisor, callbacks = assemble(run, source, progress, resources)
         # SB3 adds the steps already taken to this budget, so schedules go on where they stopped.
         remaining = max(0, run.config["n_timesteps"] - model.num_timesteps)
         options = {"reset_num_timesteps": model.num_timesteps == 0, **_log_interval(model, run)}
-        with supervisor.catching_signals():
-            try:
-                model.learn(remaining, callback=[*callbacks, supervisor], **options)
-            except SETUP_ERRORS as error:
-                if not supervisor.started:  # a wrapper that fails at the first reset
-                    raise ExperimentError(f"{source}: {error}") from error
-                if isinstance(error, NonFiniteError):
-                    raise NonFiniteError(f"{error}{supervisor.rescue()}") from error
-                if isinstance(error, EndlessEpisodeError):
-                    raise ExperimentError(f"{error}{supervisor.rescue()}") from error
-                raise
-            finally:
-                if supervisor.started:
-                    on_started()
-            save_final(model, run, supervisor.wall_time)
+        signals.enter_context(supervisor.stop.listening())
+        try:
+            model.learn(remaining, callback=[*callbacks, supervisor], **options)
+            supervisor.finish()
+        except BaseException as error:
+            if supervisor.started or supervisor.stop.number:
+                on_started()
+            kept = supervisor.rescue()
+            # With SIGHUP, something printed to the terminal that has just closed.
+            if supervisor.stop.number and isinstance(error, OSError) and error.errno == errno.EIO:
+                raise supervisor.interruption() from error
+            explain(error, run, kept, before_start=None if supervisor.started else env_origin(run, source))
+            raise
+        on_started()
 
 
 def _log_interval(model: BaseAlgorithm, run: Run) -> dict[str, Any]:
-    """With rollouts of a few steps, logging each one would take longer than learning from it."""
+    if (asked := run.options.log_interval) != -1:
+        return {"log_interval": asked if asked > 0 else None}
     if not isinstance(model, OnPolicyAlgorithm):
         return {}
+    # With rollouts of a few steps, logging each one would take longer than learning from it.
     return {"log_interval": max(1, run.config["n_timesteps"] // (model.n_steps * model.n_envs * _LOG_ROWS))}

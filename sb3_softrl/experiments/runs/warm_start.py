@@ -15,6 +15,7 @@ from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.runs.checkpoints import REPLAY_BUFFER, load_buffer
 from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.options import PathLike
 from sb3_softrl.experiments.runs.restoring import SavedModel, find_model, load_model, names_its_class, normalizer_of
 from sb3_softrl.plugins import get_algorithm
 
@@ -36,8 +37,8 @@ class WarmStart:
     config: dict[str, Any]
 
     @classmethod
-    def of(cls, run: Run) -> "WarmStart":
-        saved = find_model(run.args["trained_agent"])
+    def of(cls, run: Run, path: PathLike) -> "WarmStart":
+        saved = find_model(path)
         model = load_model(saved if names_its_class(saved) else replace(saved, algo=run.algo), "cpu")
         if not isinstance(model, wanted := get_algorithm(run.algo).cls):
             raise ExperimentError(f"{saved.path} holds a {type(model).__name__}, and {run.algo} is {wanted.__name__}")

@@ -11,21 +11,29 @@ from typing import Any
 
 import filelock
 
-from sb3_softrl.experiments.config.environments import find_env, is_evaluated_deterministically
+from sb3_softrl.experiments.config.environments import (
+    check_env_arguments,
+    factories,
+    find_env,
+    is_evaluated_deterministically,
+)
+from sb3_softrl.experiments.config.hyperparameters import class_defaults
 from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.errors import ExperimentError, check_count, require
+from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable, require
 from sb3_softrl.experiments.runs.folder import (
     LOCK,
     Run,
     claim_folder,
     exclusive,
     folder_name,
+    make_folder,
     run_folders,
     settings_dir,
     write_settings,
 )
+from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
-from sb3_softrl.experiments.runs.training import PathLike, plan_run
+from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring
 from sb3_softrl.experiments.sweeps.pools import run_locally, run_on_cluster
 from sb3_softrl.experiments.termination import exit_on_termination
@@ -53,7 +61,7 @@ class Outcome:
     def __str__(self) -> str:
         name = f"{self.run.algo} on {self.run.env_id}, seed {self.run.seed}"
         if self.error is not None:
-            return f"{name}: FAILED: {self.error} (see {self.run.path / LOG})"
+            return printable(f"{name}: FAILED: {self.error} (see {self.run.path / LOG})")
         return f"{name}: mean return {self.mean_return:.2f}" + (" (finished earlier)" if self.skipped else "")
 
 
@@ -96,6 +104,7 @@ def sweep(
     :raises ExperimentError: Before any run starts, if a name or a config is wrong or differs from an earlier run's.
     :raises SystemExit: After SIGTERM or SIGHUP, once the runs under way have written a checkpoint.
     """
+    shared = {**locals(), "seed": first_seed, "num_threads": 1}
     check_count("seeds", seeds, most=10_000)
     check_count("first_seed", first_seed, least=0, most=2**32 - seeds)
     check_count("episodes", episodes)
@@ -105,24 +114,13 @@ def sweep(
         require("distributed", "cluster")
         if jobs is not None:
             raise ExperimentError("--jobs is for this machine; on a cluster, each thread of a worker takes one run")
-    plans = [
-        plan_run(
-            algo,
-            env,
-            n_timesteps=n_timesteps,
-            conf_file=conf_file,
-            hyperparams=hyperparams,
-            env_kwargs=env_kwargs,
-            gym_packages=gym_packages,
-            seed=first_seed,
-            device=device,
-            num_threads=1,
-            eval_freq=eval_freq,
-            eval_episodes=eval_episodes,
-            save_freq=save_freq,
-        )[0]
-        for algo, env in itertools.product(_names(algos), _names(envs))
-    ]
+    pairs = itertools.product(_names(algos), _names(envs))
+    plans = [plan_run(RunOptions.pick({**shared, "algo": algo, "env": env}))[0] for algo, env in pairs]
+    for plan in plans:
+        with blame(plan.env_id):
+            check_env_arguments(find_env(plan.env_id), plan.config.get("env_kwargs", {}))
+            for key in ("env_wrapper", "vec_env_wrapper", "callback") if scheduler is None else ():
+                factories(plan.config, key)  # on a cluster, only the workers need have them
     runs = _place(plans, range(first_seed, first_seed + seeds), Path(log_folder).expanduser())
 
     outcomes, todo = {}, {}
@@ -159,12 +157,12 @@ def _outcome(run: Run, error: str | None) -> Outcome:
 
 def _place(plans: list[Run], seeds: range, root: Path) -> dict[Path, Run]:
     """Give each plan and seed the folder of its earlier run, or else a new one."""
-    root.mkdir(parents=True, exist_ok=True)
+    with blame("-f"):
+        make_folder(root)
     with filelock.FileLock(root / LOCK):  # another sweep may be filling the same folder
         grid = []
         for plan in plans:
-            found = map(Run.open, run_folders((root / plan.algo).glob(f"{folder_name(plan.env_id)}_*")))
-            earlier = {run.seed: run for run in found if run.env_id == plan.env_id and _is_from_scratch(run)}
+            earlier = _earlier_runs(plan, root)
             for seed in seeds:
                 if seed in earlier and _has_trained(earlier[seed]):
                     _check_same_config(earlier[seed], plan)
@@ -173,9 +171,17 @@ def _place(plans: list[Run], seeds: range, root: Path) -> dict[Path, Run]:
     return {run.path: run for run in runs}
 
 
-def _is_from_scratch(run: Run) -> bool:
-    """A run of rl_zoo3, or one that began with -i, can't stand for a seed of the grid."""
-    return run.format_version is not None and not run.args["trained_agent"]
+def _earlier_runs(plan: Run, root: Path) -> dict[int, Run]:
+    """By seed. A run of rl_zoo3, or one that began with -i, can't stand for a seed of the grid."""
+    runs = {}
+    for path in run_folders((root / plan.algo).glob(f"{folder_name(plan.env_id)}_*")):
+        try:
+            run = Run.open(path)
+            if run.env_id == plan.env_id and run.format_version is not None and not run.options.trained_agent:
+                runs[run.seed] = run
+        except ExperimentError as error:
+            logger.warning("%s is passed over: %s", path, error)
+    return runs
 
 
 def _has_trained(run: Run) -> bool:
@@ -183,8 +189,9 @@ def _has_trained(run: Run) -> bool:
 
 
 def _check_same_config(run: Run, plan: Run) -> None:
-    for key in sorted({*run.config, *plan.config}):
-        if (old := run.config.get(key)) != (new := plan.config.get(key)):
+    settings = class_defaults(get_algorithm(run.algo).cls) | run.config  # an earlier release recorded fewer
+    for key in sorted({*settings, *plan.config}):
+        if (old := settings.get(key)) != (new := plan.config.get(key)):
             raise ExperimentError(
                 f"{run.path} was trained with {key}={old!r}, and this sweep has {new!r}; "
                 "choose another folder with -f, or delete those runs"
@@ -192,7 +199,7 @@ def _check_same_config(run: Run, plan: Run) -> None:
 
 
 def _folder_for(plan: Run, earlier: Run | None, root: Path) -> Run:
-    if earlier and (earlier.finished or (earlier.config, earlier.args) == (plan.config, plan.args)):
+    if earlier and (earlier.finished or (earlier.config, earlier.options) == (plan.config, plan.options)):
         return earlier
     if earlier and _has_trained(earlier):  # the record of the command and the versions that began it stays
         args = earlier.args | {key: plan.args[key] for key in ("device", "save_freq")}

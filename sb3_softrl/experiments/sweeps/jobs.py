@@ -18,9 +18,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sb3_softrl.experiments.errors import ExperimentError
+from sb3_softrl.experiments.errors import ExperimentError, describe
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.scores import measure_score
+from sb3_softrl.experiments.runs.training import resume
 
 LOG = "sweep.log"
 
@@ -63,27 +64,28 @@ def run_job(folder: Path, scoring: Scoring, should_stop: Callable[[], bool]) -> 
     return reasons[-1][:_MAX_ERROR_LENGTH] if reasons else f"exit status {process.returncode}"
 
 
-def _stop_when_stdin_closes() -> None:
-    os.read(0, 1)
+def _stop_when_closed(pipe: int) -> None:
+    os.read(pipe, 1)
     signal.raise_signal(signal.SIGTERM)
     time.sleep(_CHECKPOINT_SECONDS)
     os._exit(1)  # an env that hangs must not outlive its sweep
 
 
 def _main(folder: str, scoring: str) -> int:
-    threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+    # On Windows, loading a DLL hangs while a thread reads from stdin. So the pipe moves, and stdin is left empty.
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:
-        from sb3_softrl.experiments.runs.training import resume
-
         resume(folder, num_threads=1)
         measure_score(Run.open(folder), **json.loads(scoring))
-    except (ExperimentError, KeyboardInterrupt) as error:
-        print("\nerror:", *str(error).split())
+    except BaseException as error:
+        print("\nerror:", describe(error))
+        if not isinstance(error, ExperimentError | KeyboardInterrupt | SystemExit):
+            raise
         return 1
-    except Exception as error:
-        print(f"\nerror: {type(error).__name__}:", *str(error).split())
-        raise
     return 0
 
 

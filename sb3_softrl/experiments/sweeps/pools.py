@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.experiments.errors import ExperimentError, blame
+from sb3_softrl.experiments.errors import ExperimentError, blame, describe
 from sb3_softrl.experiments.runs.folder import LOCK, exclusive
 from sb3_softrl.experiments.runs.scores import SCORE
 from sb3_softrl.experiments.sweeps.jobs import Scoring, run_job
@@ -34,8 +34,7 @@ def _attempt(job: Any, *arguments: Any) -> str | None:
     try:
         return job(*arguments)
     except Exception as error:
-        message = " ".join(str(error).split())
-        return message if isinstance(error, ExperimentError) else f"{type(error).__name__}: {message}"
+        return describe(error)
 
 
 def run_locally(jobs: dict[Path, Scoring], processes: int | None) -> Results:
