@@ -182,3 +182,12 @@ def test_a_folder_without_a_finished_run_is_an_error(tmp_path):
     fake_run(tmp_path, 0, None)
     with pytest.raises(ExperimentError, match="holds no finished run"):
         report(tmp_path)
+
+
+def test_if_no_run_can_be_scored_that_is_an_error_and_an_earlier_report_does_not_stay(tmp_path):
+    folder = fake_run(tmp_path, 0, 1)
+    report(tmp_path)
+    (folder / "score.json").write_text('{"mean_return": NaN}')
+    with pytest.raises(ExperimentError, match=r"could be scored.*no finite mean_return"):
+        report(tmp_path)
+    assert rows(tmp_path / "report.csv") == [] and (tmp_path / "report.md").read_text().startswith("Left out")

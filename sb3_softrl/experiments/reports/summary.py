@@ -53,15 +53,16 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     require("matplotlib", "plot")
     root = Path(folder).expanduser()
     scored, left_out = _score(run_folders(_walk(root)))
-    if not scored:
-        if errors := [reason for _, reason in left_out if reason != _UNFINISHED]:
-            raise ExperimentError(f"no run in {root} could be scored: {errors[0]}")
+    errors = [reason for _, reason in left_out if reason != _UNFINISHED]
+    if not (scored or errors):
         raise ExperimentError(f"{root} holds no finished run" if root.exists() else f"{root} does not exist")
     groups = _group(scored, root, left_out)
     summaries = [_summarise(group) for group in groups]
 
     target = make_folder(Path(output).expanduser()) if output else root
-    text = f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_legend(groups)}\n\n"
+    text = ""
+    if groups:
+        text += f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_legend(groups)}\n\n"
     if _draw(groups, target / "report.png"):
         text += "![Training return: the IQM over seeds and its 95% interval](report.png)\n\n"
     if left_out:
@@ -76,6 +77,8 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     for name, content in files.items():
         with atomic_write(target / name) as file:
             file.write(content.encode(errors="replace"))
+    if not scored:  # the files are written all the same: they list the runs, and replace those of an earlier report
+        raise ExperimentError(f"no run in {root} could be scored: {errors[0]}")
     logger.info("The report is in %s", target / "report.md")
     return target / "report.md"
 

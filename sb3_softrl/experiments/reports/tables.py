@@ -20,7 +20,7 @@ def _csv_cell(value: Any) -> Any:
 def csv_table(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0])
+    writer.writerows(rows[:1])  # the first row's keys are the header
     writer.writerows(map(_csv_cell, row.values()) for row in rows)
     return text.getvalue()
 

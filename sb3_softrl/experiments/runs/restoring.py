@@ -173,7 +173,7 @@ def load_model(saved: SavedModel, device: str = "auto", safe: bool = False) -> B
         raise ExperimentError(f"{saved.path} was not saved by {saved.algo}; give --algo the one that did, such as ppo")
     # SB3's classes don't check whose file they are given, and fail wherever it first differs from their own.
     where = f"{saved.path}, loaded as {saved.algo}" if saved.algo else saved.path
-    with blame(where, *SETUP_ERRORS, *DAMAGE, AttributeError, RuntimeError):
+    with blame_setting(where, *SETUP_ERRORS, *DAMAGE, AttributeError, RuntimeError):
         load: Any = sb3_softrl.load if saved.algo is None else get_algorithm(saved.algo).cls.load
         if safe and "safe" not in inspect.signature(load).parameters:
             raise ExperimentError(f"--safe: {saved.algo} models are pickles, and loading one runs code from the file")
