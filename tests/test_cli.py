@@ -134,6 +134,7 @@ def test_list_gives_origins_and_tuned_envs(softrl):
         ("train --algo soft_dqn --env CartPole-v1 -params buffer_size:1e15", 1, "lower buffer_size"),
         ("train --algo reinforce --env Acrobot-v1 --seed 0 -params max_episode_steps:5", 1, "max_episode_steps=5"),
         ("train --algo soft_dqn --env CartPole-v1 -params batch_size:1e10", 1, "lower batch_size"),
+        (f"{TRAIN} stats_window_size:1e30", 1, "lower stats_window_size"),
         (f"{TRAIN} --log-interval 0", 1, "log_interval must be"),
         (f"{TRAIN} --n-eval-envs 0", 1, "n_eval_envs must be"),
         (f"{TRAIN} --eval-env-kwargs pai:1", 1, "--eval-env-kwargs: env_kwargs: unknown key 'pai'"),

@@ -46,6 +46,7 @@ def check_sizes(config: dict[str, Any], replays: bool) -> None:
     """:param replays: Whether the algorithm draws its batches from a replay buffer."""
     for key, limit in (_LIMITS | {"batch_size": _MAX_REPLAY_BATCH} if replays else _LIMITS).items():
         _check(key, config.get(key), limit)
+    _check("stats_window_size", config.get("stats_window_size"), _LIMITS["n_steps"])
     _check_frames(config, _MAX_FRAMES)
 
 
