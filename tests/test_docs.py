@@ -32,8 +32,8 @@ def test_the_readmes_example_solves_cartpole(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    learn = SoftAlgorithm._learn
-    monkeypatch.setattr(SoftAlgorithm, "_learn", lambda self, steps, *rest: learn(self, min(steps, 1200), *rest))
+    start = SoftAlgorithm._learning
+    monkeypatch.setattr(SoftAlgorithm, "_learning", lambda self, steps, *rest: start(self, min(steps, 1200), *rest))
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)

@@ -8,14 +8,15 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm
+from sb3_softrl.base import SoftOnPolicyAlgorithm
+from sb3_softrl.base.diagnostics import change_since
+from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable, is_schedule
-from sb3_softrl.engines.interface import Batch, Losses, Surrogate
+from sb3_softrl.objectives import adapt_kl_coef
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["KLPPO"]
-
-_MIN_KL_COEF, _MAX_KL_COEF = 1e-4, 1e4
 
 
 class KLPPO(SoftOnPolicyAlgorithm):
@@ -29,6 +30,19 @@ class KLPPO(SoftOnPolicyAlgorithm):
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
+
+    _rules = SoftOnPolicyAlgorithm._rules | {
+        # rl_zoo3 loads models for evaluation with a schedule of 0 here.
+        "clip_range": optional(schedulable(POSITIVE, first=NON_NEGATIVE)),
+        "clip_range_vf": optional(schedulable(POSITIVE)),
+        "ent_coef": schedulable(FINITE),
+        "kl_coef": schedulable(NON_NEGATIVE),
+        "kl_target": optional(schedulable(POSITIVE)),
+        "normalize_advantage": flag,
+        "target_kl": optional(schedulable(POSITIVE)),
+        "vf_coef": NON_NEGATIVE,
+    }
+    _adapted = SoftOnPolicyAlgorithm._adapted | {"kl_coef": "_adapted_kl_coef"}
 
     def __init__(
         self,
@@ -65,6 +79,15 @@ class KLPPO(SoftOnPolicyAlgorithm):
         prior: PriorArgument = None,
         engine: str = "auto",
     ) -> None:
+        self.clip_range = clip_range
+        self.clip_range_vf = clip_range_vf
+        self.normalize_advantage = normalize_advantage
+        self.ent_coef = ent_coef
+        self.vf_coef = vf_coef
+        self.target_kl = target_kl
+        self.kl_coef = kl_coef
+        self.kl_target = kl_target
+        self._adapted_kl_coef: float | None = None
         super().__init__(
             policy=policy,
             env=env,
@@ -72,8 +95,6 @@ class KLPPO(SoftOnPolicyAlgorithm):
             n_steps=n_steps,
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
             max_grad_norm=max_grad_norm,
             use_sde=use_sde,
             sde_sample_freq=sde_sample_freq,
@@ -88,18 +109,10 @@ class KLPPO(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            batch_size=batch_size,
+            n_epochs=n_epochs,
+            _init_setup_model=_init_setup_model,
         )
-        self.batch_size = batch_size
-        self.n_epochs = n_epochs
-        self.clip_range = clip_range
-        self.clip_range_vf = clip_range_vf
-        self.normalize_advantage = normalize_advantage
-        self.target_kl = target_kl
-        self.kl_coef = kl_coef
-        self.kl_target = kl_target
-        self._adapted_kl_coef: float | None = None
-        if _init_setup_model:
-            self._setup_model()
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -111,46 +124,30 @@ class KLPPO(SoftOnPolicyAlgorithm):
     @property
     def current_kl_coef(self) -> float:
         """The β that the next update will use."""
-        if self.kl_target is None or self._adapted_kl_coef is None:
-            return self._now("kl_coef")
-        return self._adapted_kl_coef
+        return self._adapted_value("kl_coef", adapting=self.kl_target is not None)
+
+    def _objective(self) -> Surrogate:
+        """``−ρ·A + β·KL(π_old‖π)``, with PPO's other terms. ``objectives/policy_gradient.py`` writes it out."""
+        return Surrogate(
+            kl_weight=self.current_kl_coef,
+            entropy_weight=self.scheduled_value("ent_coef"),
+            value_weight=self.vf_coef,
+            clip_range=None if self.clip_range is None else self.scheduled_value("clip_range", 0),
+            value_clip_range=None if self.clip_range_vf is None else self.scheduled_value("clip_range_vf", 0),
+            max_kl=None if self.target_kl is None else 1.5 * self.scheduled_value("target_kl", 0),
+            max_grad_norm=self.max_grad_norm,
+        )
 
     def train(self) -> None:
         """Run the epochs on the collected rollout, then adapt β."""
-        rollout = self._prepare_rollout()
-        objective = Surrogate(
-            kl_weight=self.current_kl_coef,
-            entropy_weight=self._now("ent_coef"),
-            value_weight=self.vf_coef,
-            clip_range=None if self.clip_range is None else self._now("clip_range"),
-            value_clip_range=None if self.clip_range_vf is None else self._now("clip_range_vf"),
-            max_kl=None if self.target_kl is None else 1.5 * self._now("target_kl"),
-            max_grad_norm=self.max_grad_norm,
-        )
-        losses = self._run_epochs(objective, rollout)
-        kl, log_ratios = self._compare(rollout)
-        self._adapt_kl_coef(kl)
+        batch, objective = self._begin_update(), self._objective()
+        losses = self._run_epochs(objective, batch)
+        change = change_since(batch, self._engine)
+        if self.kl_target is not None:
+            self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, self.scheduled_value("kl_target", 0))
 
         self.logger.record("train/kl_coef", objective.kl_weight)
-        if objective.clip_range is not None:
-            self.logger.record("train/clip_range", objective.clip_range)
-            self.logger.record("train/clip_fraction", np.mean(np.abs(np.expm1(log_ratios)) > objective.clip_range))
-        self._log_update(rollout, losses, (kl, log_ratios))
-
-    def _run_epochs(self, objective: Surrogate, rollout: Batch) -> list[Losses]:
-        losses: list[Losses] = []
-        for _ in range(self.n_epochs):
-            self._n_updates += 1
-            for batch in rollout.minibatches(self.batch_size, self._random.train):
-                loss = self._engine.descend(objective, batch.normalized() if self.normalize_advantage else batch)
-                if loss is None:  # target_kl is exceeded
-                    return losses
-                losses.append(loss)
-        return losses
-
-    def _adapt_kl_coef(self, kl: float) -> None:
-        if self.kl_target is None:
-            return
-        target = self._now("kl_target")
-        factor = 2.0 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1.0
-        self._adapted_kl_coef = min(max(factor * self.current_kl_coef, _MIN_KL_COEF), _MAX_KL_COEF)
+        if (clip_range := objective.clip_range) is not None:
+            self.logger.record("train/clip_range", clip_range)
+            self.logger.record("train/clip_fraction", np.mean(np.abs(np.expm1(change.log_ratios)) > clip_range))
+        self._log_update(batch, losses, change)

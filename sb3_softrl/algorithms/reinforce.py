@@ -1,5 +1,6 @@
 """The Monte Carlo policy gradient (Williams 1992)."""
 
+from collections.abc import Callable
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,13 +11,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
+from sb3_softrl.base import Rollout, SoftOnPolicyAlgorithm
+from sb3_softrl.base.on_policy import with_rms_prop
+from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, one_of, schedulable
 from sb3_softrl.common.observations import map_arrays
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.engines.interface import Surrogate
 from sb3_softrl.estimators.returns import discounted_sums, other_episode_means
-from sb3_softrl.experience import rollout_buffers as rollouts
+from sb3_softrl.experience import rollout_buffers
 from sb3_softrl.experience.stepping import check_finite, checked_statistics
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["REINFORCE"]
@@ -43,6 +46,19 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     """
 
     _default_rate = 5e-3
+    _rules = SoftOnPolicyAlgorithm._rules | {
+        "ent_coef": schedulable(FINITE),
+        "normalize_advantage": flag,
+        "rms_prop_eps": POSITIVE,
+        "use_rms_prop": flag,
+        "vf_coef": NON_NEGATIVE,
+        "baseline": one_of("value", "mean", "none"),
+        "max_episode_steps": integer(1),
+        "n_critic_updates": integer(0),
+        "returns": one_of("to_go", "episode"),
+    }
+    _built_into = SoftOnPolicyAlgorithm._built_into | dict.fromkeys(["use_rms_prop", "rms_prop_eps"], "policy")
+    _tied_to_weights = ("policy_kwargs", "use_rms_prop")
 
     def __init__(
         self,
@@ -77,30 +93,8 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         prior: PriorArgument = None,
         engine: str = "auto",
     ) -> None:
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            gae_lambda=1.0,
-        )
+        self.ent_coef = ent_coef
+        self.vf_coef = vf_coef
         self.rms_prop_eps = rms_prop_eps
         self.use_rms_prop = use_rms_prop
         self.normalize_advantage = normalize_advantage
@@ -108,15 +102,31 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         self.returns = returns
         self.n_critic_updates = n_critic_updates
         self.max_episode_steps = max_episode_steps
-        # For each env, the steps at which the episodes of this rollout begin; the last entry begins none yet.
-        self._boundaries: list[list[int]] = []
-        if use_rms_prop:
-            self.policy_kwargs = with_rms_prop(self.policy_kwargs, rms_prop_eps)
-        if _init_setup_model:
-            self._setup_model()
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_boundaries"]
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            temperature=temperature,
+            prior=prior,
+            engine=engine,
+            gae_lambda=1.0,
+            policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
+            batch_size=None,
+            n_epochs=None,
+            _init_setup_model=_init_setup_model,
+        )
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -126,31 +136,33 @@ class REINFORCE(SoftOnPolicyAlgorithm):
                 "use baseline='mean' or 'none'"
             )
 
-    def train(self) -> None:
-        """Take one gradient step on the collected episodes."""
-        rollout = self._prepare_rollout()
-        if self.n_envs > 1:
-            used = np.arange(self.rollout_buffer.buffer_size)[:, None] < [ends[-1] for ends in self._boundaries]
-            rollout = rollout.rows(rollouts.per_step(self.rollout_buffer, used).reshape(-1))
-        objective = Surrogate(
-            entropy_weight=self._now("ent_coef"),
+    def _objective(self) -> Surrogate:
+        return Surrogate(
+            entropy_weight=self.scheduled_value("ent_coef"),
             value_weight=self.vf_coef if self.baseline == "value" else 0.0,
             # The number of steps or episodes depends on the actions: dividing by it would bias the gradient.
             divisor=self.n_steps * self.n_envs,
             max_grad_norm=self.max_grad_norm,
         )
-        loss = self._engine.descend(objective, rollout.normalized() if self.normalize_advantage else rollout)
-        for _ in range(self.n_critic_updates if objective.value_weight else 0):
-            self._engine.fit_values(rollout)
-        self._n_updates += 1
-        self._log_update(rollout, [loss] if loss else [])
 
-    def _estimate_advantages(self, buffer: RolloutBuffer, last_values: th.Tensor, dones: np.ndarray) -> None:
+    def train(self) -> None:
+        """Take one gradient step on the collected episodes."""
+        used = None
+        if self.n_envs > 1 and self.last_rollout is not None:
+            last = [ends[-1] for ends in self._boundaries(self.last_rollout)]
+            used = np.arange(len(self.last_rollout.rewards))[:, None] < last
+        batch, objective = self._begin_update(used), self._objective()
+        loss = self._descend(objective, batch)
+        for _ in range(self.n_critic_updates if objective.value_weight else 0):
+            self._engine.fit_values(batch)
+        self._n_updates += 1
+        self._log_update(batch, [loss] if loss else [])
+
+    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: th.Tensor) -> None:
         """Write ``Gₜ`` and ``Gₜ − bₜ`` into the buffer."""
-        episodes = [[np.s_[a:b, env] for a, b in pairwise(ends)] for env, ends in enumerate(self._boundaries)]
+        episodes = [[np.s_[a:b, env] for a, b in pairwise(ends)] for env, ends in enumerate(self._boundaries(rollout))]
         if self.returns == "to_go":
-            ends = np.concatenate([buffer.episode_starts[1:], dones[None]])
-            buffer.returns[:] = discounted_sums(buffer.rewards, np.where(ends, 0.0, self.gamma))
+            buffer.returns[:] = discounted_sums(buffer.rewards, np.where(rollout.episode_ends, 0.0, self.gamma))
         else:
             for steps in chain(*episodes):
                 buffer.returns[steps] = buffer.rewards[steps].sum(dtype=np.float64)
@@ -170,31 +182,44 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     def _bootstraps(self) -> bool:
         return self.baseline == "value"
 
-    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> None:
+    def _suffices(self, ends: list[int]) -> bool:
+        """Whether an env is done, given the steps before which its episodes end, after a leading 0.
+
+        Every episode that begins within ``n_steps`` is kept whole. Dropping unfinished ones would favour short ones.
+        """
+        return ends[-1] >= self.n_steps and len(ends) > (2 if self.baseline == "mean" and self.n_envs == 1 else 1)
+
+    def _boundaries(self, rollout: Rollout) -> list[list[int]]:
+        """For each env, the bounds of the episodes that count. It took any later steps only to wait for the others."""
+        boundaries = [[0] for _ in range(self.n_envs)]
+        for step, env in np.argwhere(rollout.episode_ends).tolist():
+            if not self._suffices(boundaries[env]):
+                boundaries[env].append(step + 1)
+        return boundaries
+
+    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool]:
         super()._start_rollout(env, buffer, n_steps)
-        self._boundaries = [[0] for _ in range(env.num_envs)]
         if not np.all(self._last_episode_starts):
             with checked_statistics(self._vec_normalize_env):
                 self._last_obs = map_arrays(np.array, env.reset())
             self._last_episode_starts = np.ones(env.num_envs, dtype=bool)
             check_finite("observation", self._last_obs)
+        unfinished = {index: [0] for index in range(env.num_envs)}
 
-    def _rollout_is_complete(self, buffer: RolloutBuffer, dones: np.ndarray, n_steps: int) -> bool:
-        # Every episode that begins within n_steps is kept whole. Dropping unfinished ones would favour short ones.
-        fewest = 2 if self.baseline == "mean" and len(dones) == 1 else 1
-        complete = True
-        for env, (ends, done) in enumerate(zip(self._boundaries, dones.tolist(), strict=True)):
-            if ends[-1] >= n_steps and len(ends) > fewest:
-                continue
-            if done:
-                ends.append(buffer.pos)
-            elif buffer.pos - ends[-1] >= self.max_episode_steps:
-                raise EndlessEpisodeError(
-                    f"An episode of env {env} has not ended after max_episode_steps={self.max_episode_steps}. "
-                    "REINFORCE needs whole episodes: wrap the env in gymnasium.wrappers.TimeLimit, "
-                    "or raise max_episode_steps."
-                )
-            complete = complete and ends[-1] >= n_steps and len(ends) > fewest
-        if complete or buffer.full:
-            rollouts.resize(buffer, buffer.pos if complete else 2 * buffer.pos)
-        return complete
+        def is_complete(dones: np.ndarray) -> bool:
+            for index, ends in list(unfinished.items()):
+                if dones[index]:
+                    ends.append(buffer.pos)
+                    if self._suffices(ends):
+                        del unfinished[index]
+                elif buffer.pos - ends[-1] >= self.max_episode_steps:
+                    raise EndlessEpisodeError(
+                        f"An episode of env {index} has not ended after max_episode_steps={self.max_episode_steps}. "
+                        "REINFORCE needs whole episodes: wrap the env in gymnasium.wrappers.TimeLimit, "
+                        "or raise max_episode_steps."
+                    )
+            if not unfinished or buffer.full:
+                rollout_buffers.resize(buffer, 2 * buffer.pos if unfinished else buffer.pos)
+            return not unfinished
+
+        return is_complete

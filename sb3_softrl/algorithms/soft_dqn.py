@@ -1,44 +1,32 @@
 """Soft Q-learning for Discrete actions."""
 
-from collections import deque
-from itertools import islice
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
+from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_softrl.base.queries import ExplicitPolicyAlgorithm
-from sb3_softrl.base.replay_algorithm import SoftOffPolicyAlgorithm
-from sb3_softrl.common.observations import Observations, arrays_of, select_rows
+from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.common.arguments import FRACTION, integer, number
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.engines.interface import QEngine
-from sb3_softrl.engines.selection import q_engine
 from sb3_softrl.estimators.returns import tree_backup
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.experience import replay
-from sb3_softrl.objectives.coefficients import steer
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.objectives import adapt_temperature
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftDQN"]
 
 # The change in log τ per step of the env, when the entropy is off by its whole range.
 _ENTROPY_GAIN = 0.005
-# The targets of several gradient steps are computed together, up to about this many numbers of input.
-_TARGET_BLOCK = 2**15
-# The entropy is measured over at most this many steps.
-_RECENT_STEPS = 2048
 # A longer pause between updates changes τ no more than this many steps do.
 _STEERED_STEPS = 128
 
 
-class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine]):
+class SoftDQN(SoftOffPolicyAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log Σₐ prior·exp(Q/τ)``, and acts by ``π = prior·exp((Q − V)/τ)``.
 
     It takes the arguments of SB3's DQN, and these. ε is 0 unless ``exploration_final_eps`` is given; it then starts
@@ -52,16 +40,15 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": DQNPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
+    _rules = SoftOffPolicyAlgorithm._rules | {
+        "exploration_final_eps": FRACTION,
+        "exploration_fraction": FRACTION,
+        "exploration_initial_eps": FRACTION,
+        "munchausen": number("at least 0 and below 1", lambda x: 0 <= x < 1),
+        "n_steps": integer(1),
     }
-    _action_spaces = (spaces.Discrete,)
-    _default_rate = 2e-3
 
     policy: DQNPolicy
-    action_space: spaces.Discrete
 
     def __init__(
         self,
@@ -100,6 +87,14 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
     ) -> None:
         if exploration_initial_eps is None:
             exploration_initial_eps = 1.0 if exploration_final_eps else 0.0
+        self.n_steps = n_steps
+        self.exploration_fraction = exploration_fraction
+        self.exploration_initial_eps = exploration_initial_eps
+        self.exploration_final_eps = exploration_final_eps
+        self.target_entropy = target_entropy
+        self.munchausen = munchausen
+        self.exploration_schedule = None
+        self.exploration_rate = 0.0
         super().__init__(
             policy=policy,
             env=env,
@@ -114,7 +109,6 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
             replay_buffer_class=replay_buffer_class,
             replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -122,29 +116,12 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
             seed=seed,
             device=device,
             temperature=temperature,
-            target_entropy=target_entropy,
             prior=prior,
             engine=engine,
+            target_update_interval=target_update_interval,
+            max_grad_norm=max_grad_norm,
+            _init_setup_model=_init_setup_model,
         )
-        self.target_update_interval = target_update_interval
-        self.exploration_fraction = exploration_fraction
-        self.exploration_initial_eps = exploration_initial_eps
-        self.exploration_final_eps = exploration_final_eps
-        self.max_grad_norm = max_grad_norm
-        self.munchausen = munchausen
-        self.exploration_rate = 0.0
-        self._n_calls = 0
-        # The Q-values and log prior of the states last acted in, whose entropy is logged and steers τ.
-        self._recent: deque[tuple[np.ndarray, np.ndarray | None]] = deque(maxlen=_RECENT_STEPS)
-        self._unsteered_steps = self._unlogged_steps = 0
-        if _init_setup_model:
-            self._setup_model()
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_family", "_recent", "_unsteered_steps", "_unlogged_steps"]
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer"], []
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -154,41 +131,6 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
                 f"replay_buffer_class={self.replay_buffer_class}"
             )
 
-    def _build_networks(self) -> None:
-        if self.n_envs > self.target_update_interval:
-            self._warn_once(
-                f"The number of environments used is greater than target_update_interval ({self.n_envs} against "
-                f"{self.target_update_interval}), so the target network is updated every {self.n_envs} steps."
-            )
-        self._family = discrete_family(self.action_space)
-        # SB3 would pick its n-step buffer, whose plain sum of rewards has another fixed point.
-        n_steps, kwargs = self.n_steps, self.replay_buffer_kwargs
-        # It also refuses to mark time limits in a compact buffer, which loses their final observations.
-        # Here they are marked, and left out of the loss.
-        compact = self.optimize_memory_usage and self.replay_buffer_class in (None, ReplayBuffer)
-        self.n_steps = 1
-        if compact:
-            self.replay_buffer_kwargs = {**kwargs, "handle_timeout_termination": False}
-        try:
-            super()._build_networks()
-        finally:
-            self.n_steps, self.replay_buffer_kwargs = n_steps, kwargs
-        if compact and self.replay_buffer is not None:
-            self.replay_buffer.handle_timeout_termination = kwargs.get("handle_timeout_termination", True)
-
-    def _build_engine(self) -> QEngine:
-        return q_engine(self.policy, self.observation_space, self.engine)
-
-    @property
-    def q_net(self) -> QNetwork:
-        """The Q-network."""
-        return self.policy.q_net
-
-    @property
-    def q_net_target(self) -> QNetwork:
-        """The target network."""
-        return self.policy.q_net_target
-
     @property
     def _network_temperature(self) -> float:
         """Munchausen's term multiplies the advantages by 1/(1 − α), so the same factor in τ restores the policy."""
@@ -197,47 +139,25 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
     # Learning.
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take ``gradient_steps`` steps on the squared error between Q and its soft targets."""
-        engine, buffer = self._refresh_engine(), self.replay_buffer
-        if buffer is None or buffer.size() == 0:
-            raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
-        if self.n_steps > 1 and not replay.is_stock(buffer):
+        """Take ``gradient_steps`` steps on the squared error between Q and its soft targets, then adapt τ."""
+        buffer, n_collected = self.replay_buffer, self._untrained_steps
+        if self.n_steps > 1 and buffer is not None and not replay.is_stock(buffer):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
-        self._update_learning_rate(self.policy.optimizer)
-        # The target network stands still meanwhile, so one pass through it serves a block of steps.
-        block = 1
-        if gradient_steps > 1 and replay.is_stock(buffer):
-            row_size = sum(array[0, 0].size for array in arrays_of(buffer.observations))
-            block = max(1, _TARGET_BLOCK // (batch_size * self.n_steps * row_size))
-        loss = 0.0
-        for done in range(0, gradient_steps, block):
-            size = batch_size * min(block, gradient_steps - done)
-            data = replay.sample(buffer, size, self.n_steps, self.gamma, self._vec_normalize_env, self._random.train)
-            targets = self._targets(data, size)
-            self._check_scale(targets)
-            for start in range(0, size, batch_size):
-                rows = slice(start, start + batch_size)
-                observations = select_rows(data.observations, rows)
-                included = None if data.included is None else data.included[rows]
-                loss += engine.regress(observations, data.actions[rows], targets[rows], included, self.max_grad_norm)
-        self._n_updates += gradient_steps
-        if self.target_entropy is not None and self._unsteered_steps:
-            error = (self.target_entropy - self._entropy(self._unsteered_steps)) / np.log(self.action_space.n)
-            change = _ENTROPY_GAIN * error * min(self._unsteered_steps, _STEERED_STEPS)
-            self._adapted_temperature = steer(self.current_temperature, change)
-        self._unsteered_steps = 0
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", loss / max(gradient_steps, 1))
+        super().train(gradient_steps, batch_size)
+        if self.target_entropy is not None and n_collected:
+            error = (self.target_entropy - self._entropy(n_collected)) / np.log(self.action_space.n)
+            change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
+            self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 
     def _targets(self, data: replay.Transitions, size: int) -> np.ndarray:
         """``y = r + γ·V(s')``, or its tree backup, all from the target network."""
+        if data.follows is None and not self.munchausen:
+            return super()._targets(data, size)
         temperature = self._network_temperature
         q = self._engine.q_values(data.next_observations, target=True)
         log_prior = self._prior.log_probs(data.next_observations, data.next_masks)
         values = soft_maximum(q, temperature, log_prior)
         rewards = data.rewards
-        if data.follows is None and not self.munchausen:
-            return (rewards + data.discounts * values).astype(np.float32, copy=False)
         # Row i of `q` is the state in which the action of row i + size was taken.
         later = np.arange(len(q) - size), data.actions[size:]
         if self.munchausen:
@@ -252,96 +172,39 @@ class SoftDQN(ExplicitPolicyAlgorithm[QEngine], SoftOffPolicyAlgorithm[QEngine])
         by_step = (array.reshape(-1, size) for array in (rewards, data.discounts, values, q[later], probabilities))
         return tree_backup(*by_step).astype(np.float32, copy=False)
 
-    def _on_step(self) -> None:
-        self._n_calls += 1
-        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self._engine.update_target(self.tau)
-        elapsed, fraction = 1 - self._current_progress_remaining, self.exploration_fraction
+    # ε-exploration.
+
+    @property
+    def exploration_schedule(self) -> Callable[[float], float]:
+        """From the remaining progress to ε. Assign a function to replace the three ``exploration_`` arguments."""
+        return vars(self)["exploration_schedule"] or self._linear_exploration
+
+    @exploration_schedule.setter
+    def exploration_schedule(self, schedule: Callable[[float], float] | None) -> None:
+        if not (schedule is None or callable(schedule)):
+            raise TypeError(f"exploration_schedule must be a function of the remaining progress, got {schedule!r}")
+        # Putting back the built-in one must not put the model itself into its file.
+        vars(self)["exploration_schedule"] = None if schedule == self._linear_exploration else schedule
+
+    def _linear_exploration(self, progress_remaining: float) -> float:
+        elapsed, fraction = 1 - progress_remaining, self.exploration_fraction
         ahead = 1 - elapsed / fraction if elapsed < fraction else 0.0
-        self.exploration_rate = ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
+        return ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
 
-    def _entropy(self, n_steps: int) -> float:
-        """The policy's mean entropy over the last steps."""
-        recent = list(islice(reversed(self._recent), n_steps))
-        q = np.concatenate([values for values, _ in recent])
-        log_prior = None
-        if recent[0][1] is not None:
-            log_prior = np.concatenate([np.zeros_like(one) + (0 if log is None else log) for one, log in recent])
-        return float(self._family.entropy(self._logits(q, log_prior)).mean())
-
-    def dump_logs(self) -> None:
-        """Write the logs."""
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
-        self.logger.record("train/temperature", self.current_temperature)
-        if self._unlogged_steps:
-            self.logger.record("train/entropy", self._entropy(self._unlogged_steps))
-        self._unlogged_steps = 0
-        super().dump_logs()
-
-    # Acting.
-
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        log_prior = self._prior.log_probs(self._last_obs, self._last_masks)
-        rng = self._random.train
-        if self.num_timesteps < learning_starts:
-            actions = self._any_allowed(log_prior, n_envs, rng)
-        else:
-            q = self._engine.q_values(self._last_obs)
-            self._recent.append((q, log_prior))
-            self._unsteered_steps += 1
-            self._unlogged_steps += 1
-            actions = self._explore(q, log_prior, rng)
-        return self._family.to_env(actions), actions
-
-    def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        if deterministic:
-            return super()._choose(observations, masks, deterministic)
-        q, log_prior = self._refresh_engine().q_values(observations), self._prior.log_probs(observations, masks)
-        return self._family.to_env(self._explore(q, log_prior, self._random.predict))
+    def _on_step(self) -> None:
+        super()._on_step()
+        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample π, or with probability ε any allowed action."""
-        temperature = self._network_temperature
-        if temperature > 0:  # The largest of Q/τ + log prior + Gumbel noise is a sample of π.
-            noise = rng.gumbel(scale=temperature, size=q.shape)
-            actions = (q + noise if log_prior is None else q + noise + temperature * log_prior).argmax(axis=1)
-        else:
-            actions = self._family.sample(self._logits(q, log_prior), rng)
+        actions = super()._explore(q, log_prior, rng)
         if self.exploration_rate > 0:
             draws = rng.random(len(q))
             if min(draws.tolist()) < self.exploration_rate:
                 actions = np.where(draws < self.exploration_rate, self._any_allowed(log_prior, len(q), rng), actions)
         return actions
 
-    def _any_allowed(self, log_prior: np.ndarray | None, n_rows: int, rng: np.random.Generator) -> np.ndarray:
-        draws = rng.random((n_rows, self.action_space.n))
-        return (draws if log_prior is None else np.where(log_prior > -np.inf, draws, -1)).argmax(axis=1)
-
-    def _logits(self, q: np.ndarray, log_prior: np.ndarray | None) -> np.ndarray:
-        """``log π`` up to a constant."""
-        temperature = self._network_temperature
-        if log_prior is not None:
-            q = np.where(log_prior > -np.inf, q, -np.inf)
-        gaps = q - q.max(axis=1, keepdims=True)
-        logits = gaps / np.float64(temperature) if temperature > 0 else np.where(gaps == 0, 0.0, -np.inf)
-        return np.maximum(logits if log_prior is None else logits + log_prior, FORBIDDEN).astype(np.float32)
-
-    def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        q = self._refresh_engine().q_values(observations)
-        return self._family, self._logits(q, self._prior.log_probs(observations, masks))
-
-    def q_values(self, observation: Any, action_masks: Any = None) -> np.ndarray:
-        """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``."""
-        observations, masks, batched = self._read_query(observation, action_masks)
-        q = self._refresh_engine().q_values(observations)
-        q = q if masks is None else np.where(masks, q, -np.inf)
-        return q if batched else q[0]
-
-    def soft_value(self, observation: Any, action_masks: Any = None) -> np.ndarray:
-        """``V = τ·log Σₐ prior·exp(Q/τ)``: a scalar, or (n,) for a batch."""
-        observations, masks, batched = self._read_query(observation, action_masks)
-        q = self._refresh_engine().q_values(observations)
-        values = soft_maximum(q, self._network_temperature, self._prior.log_probs(observations, masks))
-        return values if batched else values[0]
+    def dump_logs(self) -> None:
+        """Write the logs."""
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        super().dump_logs()

@@ -8,11 +8,12 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm, with_rms_prop
-from sb3_softrl.common.arguments import RULES, integer, optional
+from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.base.on_policy import with_rms_prop
+from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.engines.interface import Batch, Surrogate
-from sb3_softrl.objectives.coefficients import steer
+from sb3_softrl.objectives import adapt_temperature
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftPG"]
@@ -43,7 +44,16 @@ class SoftPG(SoftOnPolicyAlgorithm):
     """
 
     _default_rate = 3e-3
-    _rules = RULES | {"n_critic_updates": optional(integer(0))}
+    _rules = SoftOnPolicyAlgorithm._rules | {
+        "ent_coef": schedulable(FINITE),
+        "normalize_advantage": flag,
+        "rms_prop_eps": POSITIVE,
+        "use_rms_prop": flag,
+        "vf_coef": NON_NEGATIVE,
+        "n_critic_updates": optional(integer(0)),
+    }
+    _built_into = SoftOnPolicyAlgorithm._built_into | dict.fromkeys(["use_rms_prop", "rms_prop_eps"], "policy")
+    _tied_to_weights = ("policy_kwargs", "use_rms_prop")
 
     def __init__(
         self,
@@ -79,6 +89,14 @@ class SoftPG(SoftOnPolicyAlgorithm):
     ) -> None:
         if temperature is None:
             temperature = 0.0 if use_sde else 0.01
+        self.ent_coef = ent_coef
+        self.vf_coef = vf_coef
+        self.rms_prop_eps = rms_prop_eps
+        self.use_rms_prop = use_rms_prop
+        self.normalize_advantage = normalize_advantage
+        self.target_entropy = target_entropy
+        self.n_critic_updates = n_critic_updates
+        self._entropy_error: float | None = None
         super().__init__(
             policy=policy,
             env=env,
@@ -86,8 +104,6 @@ class SoftPG(SoftOnPolicyAlgorithm):
             n_steps=n_steps,
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
             max_grad_norm=max_grad_norm,
             use_sde=use_sde,
             sde_sample_freq=sde_sample_freq,
@@ -95,54 +111,49 @@ class SoftPG(SoftOnPolicyAlgorithm):
             rollout_buffer_kwargs=rollout_buffer_kwargs,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
             verbose=verbose,
             seed=seed,
             device=device,
             temperature=temperature,
-            target_entropy=target_entropy,
             prior=prior,
             engine=engine,
+            policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
+            batch_size=None,
+            n_epochs=None,
+            _init_setup_model=_init_setup_model,
         )
-        self.rms_prop_eps = rms_prop_eps
-        self.use_rms_prop = use_rms_prop
-        self.normalize_advantage = normalize_advantage
-        self.n_critic_updates = n_critic_updates
-        self._entropy_error: float | None = None
-        if use_rms_prop:
-            self.policy_kwargs = with_rms_prop(self.policy_kwargs, rms_prop_eps)
-        if _init_setup_model:
-            self._setup_model()
+
+    def _objective(self) -> Surrogate:
+        """The policy has not moved since it collected the rollout, so ρ = 1 and ``∇(ρ·A) = A·∇log π``."""
+        entropy_weight = self.scheduled_value("ent_coef")
+        return Surrogate(entropy_weight=entropy_weight, value_weight=self.vf_coef, max_grad_norm=self.max_grad_norm)
 
     def train(self) -> None:
         """Take one gradient step on the collected rollout, then adapt τ."""
-        rollout = self._prepare_rollout()
-        objective = Surrogate(
-            entropy_weight=self._now("ent_coef"), value_weight=self.vf_coef, max_grad_norm=self.max_grad_norm
-        )
-        # The policy has not moved since it collected the rollout, so ρ = 1 and ∇(ρ·A) = A·∇log π.
-        loss = self._engine.descend(objective, rollout.normalized() if self.normalize_advantage else rollout)
+        batch = self._begin_update()
+        loss = self._descend(self._objective(), batch)
         further = self.n_steps // _STEPS_PER_CRITIC_UPDATE if self.n_critic_updates is None else self.n_critic_updates
         for _ in range(further if self.vf_coef else 0):
-            self._engine.fit_values(rollout)
+            self._engine.fit_values(batch)
         self._n_updates += 1
         if self.target_entropy is not None:
-            self._adapt_temperature(rollout, self.target_entropy)
-        self._log_update(rollout, [loss] if loss else [])
+            self._adapt_temperature(batch, self.target_entropy)
+        self._log_update(batch, [loss] if loss else [])
 
-    def _adapt_temperature(self, rollout: Batch, target: float) -> None:
-        entropy = float(self._engine.family.entropy(rollout.old_params).mean())
+    def _adapt_temperature(self, batch: RolloutBatch, target: float) -> None:
+        entropy = float(self._engine.family.entropy(batch.old_params).mean())
         # A collapsing policy gives an ever larger error, as the log of a discrete entropy or as a Gaussian's log σ.
         if self._mask_parts:
             gap = math.log(target / max(entropy, 1e-9))
         else:
-            gap = _BOX_GAIN * (target - entropy) / rollout.actions.shape[1]
+            gap = _BOX_GAIN * (target - entropy) / batch.actions.shape[1]
         gap = min(max(gap, -1.0), 2.0)
         before = gap if self._entropy_error is None else self._entropy_error
         self._entropy_error = error = before + _SMOOTHING * (gap - before)
         change = _INTEGRAL_GAIN * error + _PROPORTIONAL_GAIN * (error - before)
-        floor = _NEGLIGIBLE * float(rollout.advantages.std()) / self.current_temperature
-        self._adapted_temperature = steer(self.current_temperature, max(change, math.log(floor)) if floor else change)
+        floor = _NEGLIGIBLE * float(batch.advantages.std()) / self.current_temperature
+        change = max(change, math.log(floor)) if floor else change
+        self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 
     def learn(
         self: SelfT,

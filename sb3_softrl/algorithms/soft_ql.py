@@ -1,6 +1,7 @@
 """Soft Q-learning for Box actions."""
 
 import copy
+import math
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -12,14 +13,18 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.base.replay_algorithm import SoftOffPolicyAlgorithm
-from sb3_softrl.common.arguments import RULES, integer
-from sb3_softrl.common.observations import Observations, arrays_of, map_arrays
+from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.common.arguments import integer
+from sb3_softrl.common.observations import Observations, arrays_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.engines.autograd.networks import AutogradEngine
+from sb3_softrl.estimators.importance import effective_sample_size
+from sb3_softrl.experience.replay import Transitions
 from sb3_softrl.experience.stepping import check_finite
+from sb3_softrl.policies import particles
+from sb3_softrl.policies.distributions import Gaussian
 from sb3_softrl.policies.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
-from sb3_softrl.policies.particles import ParticleEngine
 
 __all__ = ["SoftQL"]
 
@@ -41,16 +46,16 @@ def _one_step(name: str, value: Any) -> int:
     return 1
 
 
-def _autograd_only(name: str, value: Any) -> str:
+def _autograd_only(name: str, value: Any) -> Any:
     if value == "numpy":
         raise ValueError(
             f"{name}='numpy' cannot be used: the NumPy engine has neither a critic of Box actions nor a mixture "
             f"proposal, which SoftQL needs. Use {name}='auto'."
         )
-    return RULES["engine"](name, value)
+    return SoftOffPolicyAlgorithm._rules["engine"](name, value)
 
 
-class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
+class SoftQL(SoftOffPolicyAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log ∫ exp(Q/τ) da``, and acts by ``π = exp((Q − V)/τ)``.
 
     The integral is over actions rescaled to [−1, 1]ᵈ. A learned mixture proposes actions; their importance weights
@@ -71,15 +76,18 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
     }
     _action_spaces = (spaces.Box,)
     # One particle would always have all the weight, so the policy would never depend on Q.
-    _rules = RULES | {
+    _rules = SoftOffPolicyAlgorithm._rules | {
         "n_particles": integer(2),
         "ent_coef": _no_ent_coef,
         "n_steps": _one_step,
         "engine": _autograd_only,
     }
+    _calls_loss = False
 
     policy: MixturePolicy
     action_space: spaces.Box
+    _engine: Any
+    _family: Gaussian
 
     def __init__(
         self,
@@ -112,6 +120,10 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
         n_particles: int = 16,
         engine: str = "auto",
     ) -> None:
+        self.action_noise = copy.deepcopy(action_noise)  # Noise can have a state, which two models must not share.
+        self.n_steps = n_steps
+        self.ent_coef = ent_coef
+        self.n_particles = n_particles
         super().__init__(
             policy=policy,
             env=env,
@@ -123,12 +135,9 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
             gamma=gamma,
             train_freq=train_freq,
             gradient_steps=gradient_steps,
-            # Noise can have a state, which two models must not share.
-            action_noise=copy.deepcopy(action_noise),
             replay_buffer_class=replay_buffer_class,
             replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -136,17 +145,11 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
             seed=seed,
             device=device,
             temperature=temperature,
-            prior=None,
             engine=engine,
+            target_update_interval=target_update_interval,
+            max_grad_norm=math.inf,
+            _init_setup_model=_init_setup_model,
         )
-        self.ent_coef = ent_coef
-        self.target_update_interval = target_update_interval
-        self.n_particles = n_particles
-        if _init_setup_model:
-            self._setup_model()
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer"], []
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -167,18 +170,23 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
         if np.prod(shape) not in (1, np.prod(self.action_space.shape)):
             raise ValueError(f"action_noise must have the actions' shape {self.action_space.shape}, got {shape}")
 
-    def _build_networks(self) -> None:
-        super()._build_networks()
+    def _size_limits(self) -> dict[str, int]:
+        return {**super()._size_limits(), "n_particles": 10**5}
+
+    def _build_engine(self) -> Any:
         if not isinstance(self.policy, MixturePolicy):
             raise TypeError(f"policy must be a policy's name or a subclass of MixturePolicy, got {type(self.policy)}")
+        self._family = Gaussian(self.action_space, squashed=True)
+        self._inform_policy()
+        return AutogradEngine(self.policy, self.observation_space)
+
+    def _take_assignments(self, changed: set[str]) -> None:
+        super()._take_assignments(changed)
         self._inform_policy()
 
     def _inform_policy(self) -> None:
         """Let ``model.policy`` act on its own as the model does."""
         self.policy.temperature, self.policy.n_particles = self.current_temperature, self.n_particles
-
-    def _build_engine(self) -> ParticleEngine:
-        return ParticleEngine(self.policy, self.observation_space)
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> NoReturn:
         raise TypeError("SoftQL's policy has no closed form; use predict(), q_values() and soft_value()")
@@ -187,44 +195,55 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Take ``gradient_steps`` steps that move Q toward its soft targets, and the proposal toward π."""
-        if self.replay_buffer is None or self.replay_buffer.size() == 0:
-            raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
-        gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
-        engine, rng, temperature = self._refresh_engine(), self._random.train, self.current_temperature
-        self._update_learning_rate(self.policy.optimizer)
+        self._begin_update()
         self._inform_policy()
+        gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
+        policy, rng, temperature = self.policy, self._random.train, self.current_temperature
         losses = np.zeros(2)
         with self._random.installed():
             for _ in range(gradient_steps):
-                states, actions, rewards, discounts, next_states = self._replay(self.replay_buffer, batch_size)
+                data = self._sample(batch_size)
                 # y = r + γ·V(s'), with V = τ·log mean(exp(Q_target/τ)/q) over particles from the proposal q.
-                next_values = engine.particles(next_states, self.n_particles, rng, target=True).value(temperature)
-                targets = rewards + discounts * next_values
+                later = particles.draw(policy, self._inputs(data.next_observations), self.n_particles, rng, target=True)
+                targets = (data.rewards + data.discounts * later.value(temperature)).astype(np.float32)
                 self._check_scale(targets)
-                # The likelihood of weighted particles is −KL(π‖q) up to a constant, so q learns to cover every mode.
-                particles = engine.particles(states, self.n_particles, rng)
-                losses += engine.descend(states, actions, targets, particles.actions, particles.weights(temperature))
+                drawn = particles.draw(policy, self._inputs(data.observations), self.n_particles, rng)
+                losses += self._fit(data, targets, drawn.actions, drawn.weights(temperature))
                 self._n_updates += 1
                 if self._n_updates % self.target_update_interval == 0:
-                    engine.update_target(self.tau)
+                    self._engine.follow(policy.critic, policy.critic_target, self.tau)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", losses[0] / gradient_steps)
         self.logger.record("train/proposal_loss", losses[1] / gradient_steps)
         self.logger.record("train/temperature", temperature)
-        self.logger.record("train/entropy", particles.entropy(temperature).mean())
-        self.logger.record("train/effective_sample_size", particles.effective_sample_size(temperature).mean())
+        self.logger.record("train/entropy", drawn.entropy(temperature).mean())
+        self.logger.record("train/effective_sample_size", effective_sample_size(drawn.weights(temperature)).mean())
 
-    def _replay(
-        self, buffer: ReplayBuffer, size: int
-    ) -> tuple[Observations, np.ndarray, np.ndarray, np.ndarray, Observations]:
-        """Stored steps: s, a, r, γ or 0 at a termination, and s'."""
-        data = buffer.sample(size, env=self._vec_normalize_env)
-        discounts = (1 - data.dones) * (self.gamma if data.discounts is None else data.discounts)
-        states, actions, rewards, discounts, next_states = (
-            map_arrays(lambda tensor: tensor.cpu().numpy(), field)
-            for field in (data.observations, data.actions.float(), data.rewards, discounts, data.next_observations)
-        )
-        return states, actions, rewards.ravel(), discounts.ravel(), next_states
+    def _fit(
+        self, data: Transitions, targets: np.ndarray, drawn: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, float]:
+        """Take one step on the critics' ``(Q(s, a) − y)²`` and the proposal's ``−Σ weight·log q(particle)``.
+
+        The second is KL(π‖q) up to a constant, so q learns to cover every mode. It is one step of one optimizer, so a
+        bad number in either loss leaves both networks as they were.
+        """
+        critic, tensor = self.policy.critic, self._engine.tensor
+        inputs = self._engine.inputs(data.observations, training=True)
+        features = critic.features(inputs)
+        errors = (critic(features, tensor(data.actions)) - tensor(targets)).square()
+        critic_loss = (errors if data.weights is None else tensor(data.weights) * errors).mean()
+        proposal, penalty = self.policy.propose(inputs, features)
+        # Weights too small to matter would become denormal numbers, which slow every later operation.
+        weights = np.where(weights < 1e-8, 0, weights / len(weights)).astype(np.float32)
+        proposal_loss = -(tensor(weights) * proposal.log_prob(tensor(drawn))).sum()
+        self._engine.step(critic_loss + proposal_loss + penalty, self.max_grad_norm)
+        return critic_loss.item(), proposal_loss.item()
+
+    def _on_step(self) -> None:
+        """As in SAC, the target critics follow the gradient steps, not the env's."""
+
+    def _inputs(self, observations: Observations) -> Any:
+        return self._engine.inputs(observations, training=False)
 
     # Acting.
 
@@ -239,18 +258,14 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
             noise = np.reshape(action_noise(), (n_envs, -1))
             check_finite("action noise", noise)
             actions = np.clip(actions + noise, -1, 1)
-        return self._to_env(actions), actions
+        return self._family.rescaled(actions.astype(np.float64)), actions
 
     def _draw(self, observations: Observations, rng: np.random.Generator) -> np.ndarray:
         """Sample π: draw particles, and keep one of them by its weight."""
-        return self._engine.particles(observations, self.n_particles, rng).resample(self.current_temperature, rng)
+        drawn = particles.draw(self.policy, self._inputs(observations), self.n_particles, rng)
+        return drawn.resample(self.current_temperature, rng)
 
-    def _to_env(self, actions: np.ndarray) -> np.ndarray:
-        space = self.action_space
-        unscaled = self.policy.unscale_action(actions.reshape(-1, *space.shape).astype(np.float64))
-        return np.clip(unscaled, space.low, space.high).astype(space.dtype)
-
-    def predict(
+    def predict(  # type: ignore[override]
         self,
         observation: Any,
         state: tuple[np.ndarray, ...] | None = None,
@@ -265,13 +280,16 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
         :param deterministic: Take one of the policy's modes, the highest that a local search finds, not a sample.
         :return: The action, and ``state``.
         """
-        observations, batched = self._read_observation(observation)
-        engine = self._refresh_engine()
-        chosen = engine.mode(observations) if deterministic else self._draw(observations, self._random.predict)
-        actions = self._to_env(chosen)
+        observations, _, batched = self._read_query(observation)
+        self._refresh()
+        if deterministic:
+            chosen = particles.mode(self.policy, self._inputs(observations))
+        else:
+            chosen = self._draw(observations, self._random.predict)
+        actions = self._family.rescaled(chosen.astype(np.float64))
         return (actions if batched else actions.squeeze(axis=0)), state
 
-    def q_values(self, observation: Any, actions: ArrayLike) -> np.ndarray:
+    def q_values(self, observation: Any, actions: ArrayLike) -> np.ndarray:  # type: ignore[override]
         """Q(observation, action), the lowest of the critics.
 
         :param observation: One, or a batch of n.
@@ -279,28 +297,30 @@ class SoftQL(SoftOffPolicyAlgorithm[ParticleEngine]):
             same for each observation, along a first axis of n.
         :return: A value for each action, in the shape of ``actions`` less the shape of one.
         """
-        observations, batched = self._read_observation(observation)
+        observations, _, batched = self._read_query(observation)
+        self._refresh()
         space, size = self.action_space, len(arrays_of(observations)[0])
         given = np.asarray(actions, dtype=np.float64)
         leading = given.shape[: max(given.ndim - len(space.shape), 0)]
         if given.shape != leading + space.shape or given.size == 0 or (batched and leading[:1] != (size,)):
             expected = ", ".join(map(str, [*([size] if batched else []), "...", *space.shape]))
             raise ValueError(f"actions must have the shape ({expected}), got {given.shape}")
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-        scaled = (2 * given - low - high) / np.where(high > low, high - low, 1)
+        low, high = space.low.astype(np.float64) / 2, space.high.astype(np.float64) / 2
+        scaled = (given - (low + high)) / np.where(high > low, high - low, 1)
         outside = ~(np.abs(scaled) <= 1 + 1e-4)
         if outside.any():
             raise ValueError(f"actions must lie in {space}, got {given[outside][0]}")
         flat = scaled.reshape(size, -1, self.policy.action_dim).astype(np.float32)
-        return self._refresh_engine().q_values(observations, flat).reshape(leading)[()]
+        return particles.q_values(self.policy, self._inputs(observations), flat).reshape(leading)[()]
 
-    def soft_value(self, observation: Any, *, n_particles: int = 1024) -> np.ndarray:
+    def soft_value(self, observation: Any, *, n_particles: int = 1024) -> np.ndarray:  # type: ignore[override]
         """``V = τ·log ∫ exp(Q/τ) da`` over [−1, 1]ᵈ: a scalar, or (n,) for a batch.
 
         :param observation: One, or a batch of n.
         :param n_particles: The size of the importance sample. It is not random, so equal calls give equal results.
         """
-        observations, batched = self._read_observation(observation)
-        particles = self._refresh_engine().particles(observations, integer(1)("n_particles", n_particles), None)
-        values = particles.value(self.current_temperature)
+        observations, _, batched = self._read_query(observation)
+        self._refresh()
+        drawn = particles.draw(self.policy, self._inputs(observations), integer(1)("n_particles", n_particles), None)
+        values = drawn.value(self.current_temperature)
         return values if batched else values[0]

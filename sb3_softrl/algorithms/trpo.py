@@ -10,11 +10,12 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm
-from sb3_softrl.common.arguments import POSITIVE, RULES, schedulable
+from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.base.diagnostics import Change, change_since
+from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.engines.interface import Batch, Losses, Surrogate
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["TRPO"]
@@ -30,7 +31,17 @@ class TRPO(SoftOnPolicyAlgorithm):
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 
-    _rules = RULES | {"target_kl": schedulable(POSITIVE)}
+    _rules = SoftOnPolicyAlgorithm._rules | {
+        "cg_damping": NON_NEGATIVE,
+        "cg_max_steps": integer(1),
+        "line_search_max_iter": integer(1),
+        "line_search_shrinking_factor": number("above 0 and below 1", lambda x: 0 < x < 1),
+        "n_critic_updates": integer(0),
+        "normalize_advantage": flag,
+        "sub_sampling_factor": integer(1),
+        "target_kl": schedulable(POSITIVE),
+    }
+    _calls_loss = False
 
     def __init__(
         self,
@@ -65,6 +76,14 @@ class TRPO(SoftOnPolicyAlgorithm):
         prior: PriorArgument = None,
         engine: str = "auto",
     ) -> None:
+        self.cg_max_steps = cg_max_steps
+        self.cg_damping = cg_damping
+        self.line_search_shrinking_factor = line_search_shrinking_factor
+        self.line_search_max_iter = line_search_max_iter
+        self.n_critic_updates = n_critic_updates
+        self.normalize_advantage = normalize_advantage
+        self.target_kl = target_kl
+        self.sub_sampling_factor = sub_sampling_factor
         super().__init__(
             policy=policy,
             env=env,
@@ -85,51 +104,41 @@ class TRPO(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
-            ent_coef=0.0,
-            vf_coef=0.0,
-            max_grad_norm=1.0,  # SB3's base asks for these three; TRPO uses none
+            max_grad_norm=1.0,  # The base asks for it; TRPO clips nothing.
+            batch_size=batch_size,
+            n_epochs=None,
+            _init_setup_model=_init_setup_model,
         )
-        self.batch_size = batch_size
-        self.cg_max_steps = cg_max_steps
-        self.cg_damping = cg_damping
-        self.line_search_shrinking_factor = line_search_shrinking_factor
-        self.line_search_max_iter = line_search_max_iter
-        self.n_critic_updates = n_critic_updates
-        self.normalize_advantage = normalize_advantage
-        self.target_kl = target_kl
-        self.sub_sampling_factor = sub_sampling_factor
-        if _init_setup_model:
-            self._setup_model()
 
     def train(self) -> None:
         """Take one natural-gradient step within the trust region, then fit the critic."""
-        rollout = self._prepare_rollout()
+        batch = self._begin_update()
         if self.normalize_advantage:
-            rollout = rollout.normalized()
-        max_kl = self._now("target_kl")
-        fraction, comparison = self._line_search(rollout, self._natural_step(rollout, max_kl), max_kl)
+            batch = batch.normalized()
+        max_kl = self.scheduled_value("target_kl", 0)
+        fraction, change = self._line_search(batch, self._natural_step(batch, max_kl), max_kl)
         value_losses = [
-            self._engine.fit_values(batch)
+            self._engine.fit_values(rows)
             for _ in range(self.n_critic_updates)
-            for batch in rollout.minibatches(self.batch_size, self._random.train)
+            for rows in batch.minibatches(self.batch_size or batch.size, self._random.train)
         ]
         self._n_updates += 1
 
         self.logger.record("train/is_line_search_success", float(fraction > 0))
         self.logger.record("train/step_fraction", fraction)
-        objective = float(np.mean(np.exp(comparison[1]) * rollout.advantages))
-        self._log_update(rollout, [Losses(-objective, loss) for loss in value_losses], comparison)
+        objective = float(np.mean(np.exp(change.log_ratios) * batch.advantages))
+        self._log_update(batch, [{"policy_loss": -objective, "value_loss": loss} for loss in value_losses], change)
 
-    def _natural_step(self, rollout: Batch, max_kl: float) -> np.ndarray | None:
+    def _natural_step(self, batch: RolloutBatch, max_kl: float) -> np.ndarray | None:
         """``x·√(2δ / xᵀFx)`` with ``F·x = g``: the best step if the objective were linear and the KL quadratic."""
-        gradient = -self._engine.actor_gradient(Surrogate(), rollout)
+        gradient = -self._engine.actor_gradient(Surrogate(), batch)
         length = float(np.linalg.norm(gradient.astype(np.float64)))
         require_finite("gradient", length)
         if length == 0:
             return None
-        sample = rollout
+        sample = batch
         if self.sub_sampling_factor > 1:
-            sample = rollout.rows(self._random.train.permutation(rollout.size)[:: self.sub_sampling_factor])
+            sample = batch.rows(self._random.train.permutation(batch.size)[:: self.sub_sampling_factor])
         product = self._engine.fisher(sample)
         fisher = LinearOperator((len(gradient),) * 2, lambda v: product(v) + self.cg_damping * v, dtype=np.float32)
         with np.errstate(all="ignore"):  # Without damping F can be singular; the step is then refused.
@@ -137,9 +146,7 @@ class TRPO(SoftOnPolicyAlgorithm):
             curvature = float(direction @ fisher.matvec(direction))
         return direction * math.sqrt(2 * max_kl / curvature) if 0 < curvature < math.inf else None
 
-    def _line_search(
-        self, rollout: Batch, step: np.ndarray | None, max_kl: float
-    ) -> tuple[float, tuple[float, np.ndarray]]:
+    def _line_search(self, batch: RolloutBatch, step: np.ndarray | None, max_kl: float) -> tuple[float, Change]:
         """Shrink the step until it improves the objective within the bound. Returns the fraction taken, maybe 0."""
         start = self._engine.actor_weights()
         accepted = False
@@ -148,11 +155,11 @@ class TRPO(SoftOnPolicyAlgorithm):
                 fraction = self.line_search_shrinking_factor**attempt
                 self._engine.set_actor_weights(start + fraction * step)  # type: ignore[operator]
                 with np.errstate(all="ignore"):
-                    kl, log_ratios = self._compare(rollout)
-                    accepted = kl <= max_kl and np.expm1(log_ratios) @ rollout.advantages > 0
+                    change = change_since(batch, self._engine)
+                    accepted = change.kl <= max_kl and np.expm1(change.log_ratios) @ batch.advantages > 0
                 if accepted:
-                    return fraction, (kl, log_ratios)
+                    return fraction, change
         finally:
             if not accepted:
                 self._engine.set_actor_weights(start)
-        return 0.0, (0.0, np.zeros(rollout.size))
+        return 0.0, Change(0.0, np.zeros(batch.size))

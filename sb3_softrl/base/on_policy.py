@@ -1,12 +1,12 @@
-"""The base of the policy-gradient algorithms: the collector, soft returns and diagnostics."""
+"""The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import DiagGaussianDistribution, SquashedDiagGaussianDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -16,28 +16,41 @@ from stable_baselines3.common.policies import (
     BasePolicy,
     MultiInputActorCriticPolicy,
 )
-from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import explained_variance, obs_as_tensor
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.base.queries import ExplicitPolicyAlgorithm
-from sb3_softrl.common.arguments import copy_kwargs, integer, optional
-from sb3_softrl.common.observations import Observations, arrays_of
-from sb3_softrl.common.schedules import ever_positive
-from sb3_softrl.engines.interface import Batch, Losses, PolicyEngine
+from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.diagnostics import Change, change_since, diagnose
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer
+from sb3_softrl.common.observations import Observations, arrays_of, as_batch, in_shape_of
+from sb3_softrl.common.schedules import Schedulable, ever_positive
+from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.estimators.returns import generalized_advantages
-from sb3_softrl.experience import rollout_buffers as rollouts
-from sb3_softrl.experience.stepping import as_batch, ended, is_passive
-from sb3_softrl.policies.distributions import Family, Gaussian, log_tanh_slope
-from sb3_softrl.policies.priors import ModelPrior
+from sb3_softrl.experience import rollout_buffers
+from sb3_softrl.experience.rollout import Rollout, flatten, steps_of, unflatten
+from sb3_softrl.experience.stepping import ended, is_passive
+from sb3_softrl.objectives import standardized
+from sb3_softrl.objectives.policy_gradient import Surrogate
+from sb3_softrl.policies.distributions import Family
+from sb3_softrl.policies.outputs import PolicyOutputs
+from sb3_softrl.policies.priors import ModelPrior, PriorArgument
 from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
 
-class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgorithm):
-    """Collects rollouts whose rewards are ``r − τ·log(π/prior)``. A subclass supplies ``train``."""
+class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
+    """Collects rollouts of the reward ``r − τ·log(π/prior)``, and takes ``n_epochs`` passes over each on :meth:`loss`.
+
+    The arguments are PPO's for the rollout and the optimizer, with its defaults, and these:
+
+    :param batch_size: ``None`` takes the whole rollout as one batch.
+    :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": ActorCriticPolicy,
@@ -45,25 +58,124 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
         "MultiInputPolicy": MultiInputActorCriticPolicy,
     }
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    _rules = SoftAlgorithm._rules | {
+        "batch_size": integer(1),
+        "gae_lambda": FRACTION,
+        "max_grad_norm": GRADIENT_NORM,
+        "n_epochs": integer(1),
+        "n_steps": integer(1),
+        "sde_sample_freq": integer(-1),
+        "use_sde": flag,
+    }
+    _built_into = SoftAlgorithm._built_into | dict.fromkeys(
+        ["rollout_buffer_class", "rollout_buffer_kwargs"], "rollout_buffer"
+    )
 
     policy: ActorCriticPolicy
+    ent_coef: Any
+    last_rollout: Rollout | None = None
+    """What the last call of ``collect_rollouts`` gathered."""
 
-    def __init__(self, *, rollout_buffer_kwargs: dict[str, Any] | None, **kwargs: Any) -> None:
-        buffer_kwargs = copy_kwargs("rollout_buffer_kwargs", rollout_buffer_kwargs)
-        super().__init__(rollout_buffer_kwargs=buffer_kwargs, _init_setup_model=False, **kwargs)
+    # For a class that lacks these arguments.
+    batch_size: int | None = None
+    n_epochs = 1
+    normalize_advantage = False
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        *,
+        learning_rate: Schedulable | None = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int | None = 64,
+        n_epochs: int | None = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        temperature: Schedulable = 0.0,
+        prior: PriorArgument = None,
+        engine: str = "auto",
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=0.0,
+            vf_coef=0.0,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=copy_kwargs("rollout_buffer_kwargs", rollout_buffer_kwargs),
+            temperature=temperature,
+            prior=prior,
+            engine=engine,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        if batch_size is not None:
+            self.batch_size = batch_size
+        if n_epochs is not None:
+            self.n_epochs = n_epochs
         # Decided once, when the policy is first built: the weights mean something else with the other value.
         self._squashed: bool | None = None
-        self._masks: np.ndarray | None = None
-        # While `learn` runs unobserved: the params of the last rollout, and whether its update will be logged.
-        self._collected_params: np.ndarray | None = None
+        # `learn` clears this for an update that no log will show and no callback will look at.
         self._diagnose = True
-        self._log_cycle: tuple[int, int | None] | None = None
+        if _init_setup_model:
+            self._setup_model()
+
+    # What a subclass writes.
+
+    def loss(self, now: PolicyOutputs, batch: RolloutBatch) -> th.Tensor:
+        """What one gradient step minimises: a tensor of one number, or of one per row, whose mean is then taken.
+
+        In KLPPO, SoftPG and REINFORCE, ``super().loss(now, batch)`` is that class's own.
+
+        :param now: The networks' present outputs, with gradients.
+        :param batch: The steps, as tensors.
+        """
+        if self.normalize_advantage:
+            batch = batch._replace(advantages=standardized(batch.advantages))
+        return self._objective().loss(now, batch)[0]
+
+    def train(self) -> None:
+        """Take the gradient steps on the last rollout. Extend it to do something once per update."""
+        batch = self._begin_update()
+        self._log_update(batch, self._run_epochs(self._objective(), batch))
+
+    def _objective(self) -> Surrogate:
+        """A loss that the engines know in closed form, and the settings of a step on any loss."""
+        return Surrogate(max_grad_norm=self.max_grad_norm)
+
+    # Set-up.
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_masks", "_collected_params", "_diagnose", "_log_cycle"]
+        return [*super()._excluded_save_params(), "last_rollout", "_diagnose"]
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
+        if (type(self).loss, type(self).train) == (SoftOnPolicyAlgorithm.loss, SoftOnPolicyAlgorithm.train):
+            raise TypeError(f"{type(self).__name__} must define loss(self, now, batch)")
         soft = isinstance(self.action_space, spaces.Box) and ever_positive(self.temperature)
         if soft and self.use_sde:
             raise ValueError(
@@ -77,15 +189,34 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
             )
         self._squashed = bool(self._squashed or soft)
 
-    def _build_networks(self) -> None:
-        super()._build_networks()
-        policy = self.policy
+    def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+        if "use_sde" in policy_kwargs:
+            raise ValueError(f"Pass use_sde to {type(self).__name__} itself, not in policy_kwargs")
+        policy = super()._build_policy(policy_class, {"use_sde": self.use_sde, **policy_kwargs})
         if self._squashed and isinstance(getattr(policy, "action_dist", None), DiagGaussianDistribution):
             if type(policy.action_dist) is DiagGaussianDistribution:
                 policy.action_dist = SquashedDiagGaussianDistribution(policy.action_dist.action_dim)
             policy._squash_output = True
             # A policy saved on its own then refuses to load, where it would otherwise load unsquashed.
             policy.dist_kwargs = {"squash_output": True, "full_std": True, "use_expln": False}
+        if self.device.type != "cpu" and policy_class is ActorCriticPolicy:
+            self._warn_once("An MlpPolicy usually trains faster on the CPU than on the GPU; try device='cpu'.")
+        return policy
+
+    def _build_buffer(self) -> None:
+        space: Any = self.observation_space
+        stock = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
+        self.rollout_buffer_class = kind = self.rollout_buffer_class or stock
+        settings = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
+        self.rollout_buffer = kind(self.n_steps, space, self.action_space, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
+
+    def _build_engine(self) -> PolicyEngine:
+        return policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
+
+    def _take_assignments(self, changed: set[str]) -> None:
+        super()._take_assignments(changed)
+        for name in changed & {"gamma", "gae_lambda"}:
+            setattr(self.rollout_buffer, name, getattr(self, name))
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
@@ -97,23 +228,20 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
                 "other has not. The same weights will give other actions."
             )
 
-    def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
-        if self.device.type != "cpu" and type(self.policy).__name__ == mlp_class_name:
-            self._warn_once("An MlpPolicy usually trains faster on the CPU than on the GPU; try device='cpu'.")
-
-    def _build_engine(self) -> PolicyEngine:
-        return policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
+    # Acting.
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        engine = self._refresh_engine()
+        engine = self._refresh()
         allowed = self._prior.allowed(observations, masks, len(arrays_of(observations)[0]))
         return engine.family, engine.params(observations, allowed)
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
         if not self.use_sde or deterministic:
             return super()._choose(observations, masks, deterministic)
-        engine = self._refresh_engine()
+        engine = self._refresh()
         return engine.family.to_env(engine.act(observations, masks, self._random.predict))
+
+    # Learning.
 
     def learn(
         self: SelfT,
@@ -133,28 +261,53 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
         :param reset_num_timesteps: ``False`` continues the count, and the episodes in progress.
         :param progress_bar: Show one.
         """
-        log_interval = optional(integer(1))("log_interval", log_interval)
-        self._log_cycle = (0, log_interval)
-        try:
-            name = tb_log_name or type(self).__name__
-            return self._learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-        finally:
-            self._log_cycle, self._collected_params, self._diagnose = None, None, True
+        tb_log_name, iteration = tb_log_name or type(self).__name__, 0
+        with self._learning(total_timesteps, log_interval) as (total_timesteps, log_interval):
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            callback.on_training_start(locals(), globals())
+            watched = not is_passive(callback)
+            while self.num_timesteps < total_timesteps:
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):  # type: ignore[arg-type]
+                    break
+                iteration += 1
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                # As in SB3, a log holds the newest episodes and the update before them.
+                if log_interval and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
+                logged = bool(log_interval and (iteration + 1) % log_interval == 0)
+                self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
+            callback.on_training_end()
+        return self
 
-    # Collecting.
+    def _update(self, diagnose: bool) -> None:
+        sampled, self._diagnose = self.rollout_buffer.generator_ready, diagnose
+        try:
+            self.train()
+        finally:
+            self._diagnose = True
+            altered = self._squashed or (self.last_rollout is not None and self.last_rollout.masks is not None)
+            if altered and self.rollout_buffer.generator_ready and not sampled and self._has_own("train"):
+                self._warn_once(
+                    f"{type(self).__name__}.train samples SB3's rollout buffer, which has no masks and holds actions "
+                    "before they are squashed, so policy.evaluate_actions gives wrong log-probabilities for them. "
+                    "Define loss(self, now, batch) in place of train."
+                )
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        """Fill the buffer, with SB3's names in ``locals``. Returns ``False`` if a callback ended the run."""
+        """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
         stepper = self._stepper_for(env)
         passive = is_passive(callback)
-        lean = passive and rollouts.is_stock(rollout_buffer)
-        self._start_rollout(env, rollout_buffer, n_rollout_steps)
+        lean = passive and rollout_buffers.is_stock(rollout_buffer)
+        self.last_rollout = None
+        is_complete = self._start_rollout(env, rollout_buffer, n_rollout_steps)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
-        engine = self._refresh_engine()
-        all_masks, log_priors = [], []
+        engine = self._refresh()
+        all_masks, all_rewards, log_priors = [], [], []
         # The statistics move, so only at its own step can an observation be turned back into what a prior model sees.
         prior_per_step = isinstance(self._prior, ModelPrior) and self._vec_normalize_env is not None
         n_steps = 0
@@ -179,27 +332,30 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
                 self._last_obs, self._last_episode_starts = new_obs, dones
                 return False
             if not passive:
-                engine = self._refresh_engine()
+                engine = self._refresh()
             self._update_info_buffer(infos, dones)
             n_steps += 1
+            earned = rewards
             for idx in ended(dones):
                 terminal_obs = infos[idx].get("terminal_observation")
                 if terminal_obs is not None and infos[idx].get("TimeLimit.truncated") and self._bootstraps:
-                    rewards[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
+                    earned = earned.astype(np.result_type(earned, np.float32))  # a copy: the env's stay as they are
+                    earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
             if lean:
-                rollouts.write_step(rollout_buffer, last_obs, actions, rewards, last_starts)  # type: ignore[arg-type]
+                rollout_buffers.write_step(rollout_buffer, last_obs, actions, earned, last_starts)  # type: ignore[arg-type]
             else:
-                rollout_buffer.add(last_obs, actions, rewards, last_starts, values, log_probs)  # type: ignore[arg-type]
+                rollout_buffer.add(last_obs, actions, earned, last_starts, values, log_probs)  # type: ignore[arg-type]
+            all_rewards.append(rewards)
             if action_masks is not None:
                 all_masks.append(action_masks)
             self._last_obs, self._last_episode_starts = new_obs, dones
-            finished = self._rollout_is_complete(rollout_buffer, dones, n_rollout_steps)
+            finished = is_complete(dones)
 
-        self._masks = np.stack(all_masks) if all_masks else None
-        params = self._soften(rollout_buffer, np.array(log_priors).ravel() if prior_per_step else None)
+        masks = np.array(all_masks) if all_masks else None
+        rollout = self._finish_rollout(rollout_buffer, np.array(all_rewards), masks, log_priors, dones)
         values = th.as_tensor(engine.values(new_obs), device=self.device)[:, None]
-        self._estimate_advantages(rollout_buffer, values, dones)
-        self._plan_update(params if lean else None, passive)
+        self._estimate_advantages(rollout, rollout_buffer, values)
+        self.last_rollout = rollout
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
@@ -224,108 +380,87 @@ class SoftOnPolicyAlgorithm(ExplicitPolicyAlgorithm[PolicyEngine], OnPolicyAlgor
         """Whether the critic stands in for the rewards after a time limit."""
         return True
 
-    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> None:
+    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool]:
+        """Empty the buffer. Return what tells, from each step's ``dones``, whether the rollout is complete."""
         buffer.buffer_size = n_steps
         buffer.reset()
+        rollout_buffers.widen_actions(buffer)
+        return lambda dones: buffer.pos >= n_steps
 
-    def _rollout_is_complete(self, buffer: RolloutBuffer, dones: np.ndarray, n_steps: int) -> bool:
-        return buffer.pos >= n_steps
-
-    def _soften(self, buffer: RolloutBuffer, log_priors: np.ndarray | float | None) -> np.ndarray:
-        """Fill in values and log-probabilities, add ``−τ·log(π/prior)`` to the rewards, and return the params."""
-        family, shape = self._engine.family, buffer.rewards.shape
-        observations = rollouts.flatten(buffer.observations)
-        actions = family.from_buffer(rollouts.flatten(buffer.actions))
-        masks = None if self._masks is None else rollouts.flatten(self._masks)
-        params, values = self._engine.evaluate(observations, masks)
+    def _finish_rollout(
+        self, buffer: RolloutBuffer, rewards: np.ndarray, masks: Any, log_priors: list[Any], dones: np.ndarray
+    ) -> Rollout:
+        """Evaluate all the steps at once, and add ``−τ·log(π/prior)`` to the buffer's rewards."""
+        family, shape, temperature = self._engine.family, buffer.rewards.shape, self.current_temperature
+        observations = in_shape_of(self.observation_space, buffer.observations)
+        actions = family.from_buffer(flatten(buffer.actions))
+        allowed = None if masks is None else flatten(masks)
+        params, values = self._engine.evaluate(observations, allowed)
         log_probs = family.log_prob(params, actions)
-        if rollouts.is_stock(buffer):
+        if rollout_buffers.is_stock(buffer):
             buffer.values[:], buffer.log_probs[:] = values.reshape(shape), log_probs.reshape(shape)
-        temperature = self.current_temperature
         if temperature > 0:
-            if not family.parts and not self._squashed:
-                self._check_combinations()
-            if log_priors is None:
-                log_priors = self._prior.log_density(family, observations, masks, actions)
-            buffer.rewards -= temperature * (log_probs - log_priors).reshape(shape)
+            if not family.parts and not family.squashed:
+                raise ValueError(f"temperature={temperature} needs a tanh-squashed policy, and model.policy is not one")
+            log_prior = (
+                np.ravel(log_priors) if log_priors else self._prior.log_density(family, observations, allowed, actions)
+            )
+            buffer.rewards -= temperature * (log_probs - log_prior).reshape(shape)
         self.logger.record("train/temperature", temperature)
-        return params
+        ends = np.concatenate([buffer.episode_starts[1:], dones[None]]) > 0
+        observations, actions, params = (unflatten(rows, shape[1]) for rows in (observations, actions, params))
+        return Rollout(observations, actions, masks, rewards, buffer.episode_starts, ends, params)
 
-    def _estimate_advantages(self, buffer: RolloutBuffer, last_values: th.Tensor, dones: np.ndarray) -> None:
-        if not rollouts.is_stock(buffer):
-            buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
+    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: th.Tensor) -> None:
+        """Write the advantages and the returns into the buffer."""
+        ends = rollout.episode_ends
+        if not rollout_buffers.is_stock(buffer):
+            buffer.compute_returns_and_advantage(last_values=last_values, dones=ends[-1])
             return
         values = np.concatenate([buffer.values, last_values.cpu().numpy().T])
-        ends = np.concatenate([buffer.episode_starts[1:], dones[None]])
         buffer.advantages[:] = generalized_advantages(buffer.rewards, values, ends, self.gamma, self.gae_lambda)
         buffer.returns[:] = buffer.advantages + buffer.values
 
-    def _plan_update(self, params: np.ndarray | None, passive: bool) -> None:
-        """Within ``learn``, spare ``train`` what is known already, and diagnostics that no log will show."""
-        if self._log_cycle is None:
-            return
-        iteration, interval = self._log_cycle
-        self._log_cycle = iteration + 1, interval
-        self._collected_params = params
-        # SB3 logs an update after the rollout that follows it.
-        logged = interval is not None and (iteration + 2) % interval == 0
-        self._diagnose = logged or not passive or self.num_timesteps >= self._total_timesteps
+    # The parts of an update.
 
-    # Training.
-
-    def _prepare_rollout(self) -> Batch:
-        """Set the learning rate, and return the steps in the buffer."""
-        engine = self._refresh_engine()
+    def _begin_update(self, used: np.ndarray | None = None) -> RolloutBatch:
+        """Set the learning rate, and return the last rollout's steps, or those of them that ``used`` marks."""
+        engine, rollout = self._refresh(), self.last_rollout
         self._update_learning_rate(self.policy.optimizer)
-        observations, actions, *numbers = rollouts.read_steps(self.rollout_buffer)
-        masks = None if self._masks is None else rollouts.per_step(self.rollout_buffer, self._masks)
-        params, self._collected_params = self._collected_params, None
-        if params is None:
-            params = engine.params(observations, masks)
-        rollout = Batch(observations, engine.family.from_buffer(actions), masks, params, *numbers)
-        self._check_scale(rollout.returns)
-        return rollout
+        if rollout is not None and rollout.episode_starts is not self.rollout_buffer.episode_starts:
+            rollout = used = None  # The buffer has been replaced or refilled since.
+        batch = steps_of(rollout, self.rollout_buffer, engine, used)
+        self._check_scale(batch.returns)
+        return batch
 
-    def _compare(self, rollout: Batch) -> tuple[float, np.ndarray]:
-        """The present policy against the one that collected the rollout: the mean KL(old‖new), and each log ρ."""
-        family, params = self._engine.family, self._engine.params(rollout.observations, rollout.masks)
-        old, params = rollout.old_params.astype(np.float64), params.astype(np.float64)
-        log_ratios = family.log_prob(params, rollout.actions) - family.log_prob(old, rollout.actions)
-        return float(family.kl(old, params).mean()), log_ratios
+    def _descend(self, objective: Surrogate, batch: RolloutBatch) -> Losses | None:
+        """One gradient step. ``None`` means that ``objective.max_kl`` prevented it."""
+        if type(self).loss is not SoftOnPolicyAlgorithm.loss:
+            return self._engine.descend(objective, batch, self.loss)
+        return self._engine.descend(objective, batch.normalized() if self.normalize_advantage else batch)
 
-    def _mean_entropy(self, rollout: Batch) -> float:
-        """The entropy of the policy that collected the rollout. A squashed one's is estimated from the actions."""
-        family = self._engine.family
-        if isinstance(family, Gaussian) and family.squashed:
-            log_densities = family.log_prob(rollout.old_params, rollout.actions)
-            return -float((log_densities - log_tanh_slope(rollout.actions).sum(axis=1)).mean())
-        return float(family.entropy(rollout.old_params).mean())
+    def _run_epochs(self, objective: Surrogate, batch: RolloutBatch) -> list[Losses]:
+        losses: list[Losses] = []
+        for _ in range(self.n_epochs):
+            self._n_updates += 1
+            for rows in batch.minibatches(self.batch_size or batch.size, self._random.train):
+                if (loss := self._descend(objective, rows)) is None:
+                    return losses
+                losses.append(loss)
+        return losses
 
-    def _log_update(
-        self, rollout: Batch, losses: Sequence[Losses], comparison: tuple[float, np.ndarray] | None = None
-    ) -> None:
-        record = self.logger.record
-        record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if not self._diagnose:
-            return
-        kl, log_ratios = comparison or self._compare(rollout)
-        weights = np.exp(log_ratios - log_ratios.max())
-        effective = float(weights.sum() ** 2 / weights.dot(weights))
-        record("train/kl", kl)
-        record("train/entropy", self._mean_entropy(rollout))
-        record("train/effective_sample_size", effective)
-        record("train/effective_sample_fraction", effective / rollout.size)
-        record("train/explained_variance", explained_variance(rollout.old_values, rollout.returns))
-        if losses:
-            policy_loss, value_loss = np.mean(losses, axis=0).tolist()
-            record("train/policy_loss", policy_loss)
-            record("train/value_loss", value_loss)
-        if isinstance(self._engine.family, Gaussian):
-            record("train/std", float(np.exp(self._engine.family.split(rollout.old_params)[1]).mean()))
+    def _log_update(self, batch: RolloutBatch, losses: list[Losses], change: Change | None = None) -> None:
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self._diagnose:
+            for name, value in diagnose(
+                batch, self._engine, losses, change or change_since(batch, self._engine)
+            ).items():
+                self.logger.record(f"train/{name}", value)
 
 
-def with_rms_prop(policy_kwargs: dict[str, Any], eps: float) -> dict[str, Any]:
+def with_rms_prop(policy_kwargs: dict[str, Any] | None, eps: float) -> dict[str, Any]:
     """A2C's ``use_rms_prop=True``. An optimizer named in ``policy_kwargs`` wins."""
+    policy_kwargs = copy_kwargs("policy_kwargs", policy_kwargs)
     if "optimizer_class" in policy_kwargs:
         return policy_kwargs
     return {**policy_kwargs, "optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"alpha": 0.99, "eps": eps}}

@@ -14,13 +14,12 @@ from sb3_softrl.common.observations import Observations
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.policies.distributions import Family
-from sb3_softrl.storage.kept_normalizer import NormalizedAlgorithm
 from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer, fits
 
 
 def frozen_copy(model: Any, device: th.device) -> BaseAlgorithm:
     """A model that shares nothing with ``model``, and has no env and no experience."""
-    if not (hasattr(model, "action_distribution") or isinstance(model.policy, ActorCriticPolicy)):
+    if not (isinstance(model.policy, ActorCriticPolicy) or (_is_ours(model) and hasattr(model, "q_net"))):
         raise TypeError(
             "prior must be one of this package's models other than SoftQL, or a model with an ActorCriticPolicy such "
             f"as PPO, got a {type(model).__name__}"
@@ -42,11 +41,16 @@ def frozen_copy(model: Any, device: th.device) -> BaseAlgorithm:
     return frozen
 
 
-def _normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
-    return model._normalizer() if isinstance(model, NormalizedAlgorithm) else model.get_vec_normalize_env()
+def _is_ours(model: BaseAlgorithm) -> bool:
+    return hasattr(model, "_action_params")
 
 
-class Reference:
+def _normalizer_of(model: Any) -> VecNormalize | None:
+    live = model.get_vec_normalize_env()
+    return model._normalizer.current(live) if _is_ours(model) else live
+
+
+class PriorModel:
     """Gives ``model``'s action distribution for the observations of ``learner``, normalised as ``model`` saw them."""
 
     def __init__(self, model: Any, learner: BaseAlgorithm) -> None:
@@ -62,7 +66,7 @@ class Reference:
             )
         self._model, self._learner = model, learner
         self._engine = None
-        if not isinstance(model, NormalizedAlgorithm):
+        if not _is_ours(model):
             self._engine = policy_engine(model.policy, model.observation_space, model.action_space, "autograd")
 
     def __call__(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:

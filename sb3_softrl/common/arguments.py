@@ -1,13 +1,14 @@
-"""What each argument may be. A name means the same in every algorithm, so one table serves them all."""
+"""Rules for what an argument may be. Each class lists those of its own arguments."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
+from operator import is_
 from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_device
 
 from sb3_softrl.common.schedules import parse_schedule
@@ -68,14 +69,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _train_freq(name: str, value: Any) -> Any:
+def train_frequency(name: str, value: Any) -> TrainFreq:
     if isinstance(value, TrainFreq):
         return value
-    if not isinstance(value, tuple | list):
-        return integer(1)(name, value)
-    if len(value) != 2:
+    pair = value if isinstance(value, tuple | list) else (value, "step")
+    if len(pair) != 2:
         raise ValueError(f"{name} must be a number of steps or a pair such as (1, 'episode'), got {value!r}")
-    return integer(1)(name, value[0]), one_of("step", "episode")(f"the unit of {name}", value[1])
+    unit = one_of("step", "episode")(f"the unit of {name}", pair[1])
+    return TrainFreq(integer(1)(name, pair[0]), TrainFrequencyUnit(unit))
 
 
 def check_net_arch(net_arch: Any) -> None:
@@ -85,7 +86,7 @@ def check_net_arch(net_arch: Any) -> None:
                 raise ValueError(f"each width in net_arch must be a whole number of at least 1, got {net_arch!r}")
 
 
-def _policy_kwargs(name: str, value: dict[str, Any]) -> dict[str, Any]:
+def policy_arguments(name: str, value: dict[str, Any]) -> dict[str, Any]:
     check_net_arch(value.get("net_arch"))
     return value
 
@@ -94,55 +95,7 @@ FINITE = number("a finite number", math.isfinite)
 POSITIVE = number("a positive number", lambda x: 0 < x < math.inf)
 NON_NEGATIVE = number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
 FRACTION = number("between 0 and 1", lambda x: 0 <= x <= 1)
-
-RULES: dict[str, Rule] = {
-    "baseline": one_of("value", "mean", "none"),
-    "batch_size": integer(1),
-    "buffer_size": integer(1),
-    "cg_damping": NON_NEGATIVE,
-    "cg_max_steps": integer(1),
-    # rl_zoo3 loads models for evaluation with a schedule of 0 here.
-    "clip_range": optional(schedulable(POSITIVE, first=NON_NEGATIVE)),
-    "clip_range_vf": optional(schedulable(POSITIVE)),
-    "engine": one_of("auto", "autograd", "numpy"),
-    "ent_coef": schedulable(FINITE),
-    "exploration_final_eps": FRACTION,
-    "exploration_fraction": FRACTION,
-    "exploration_initial_eps": FRACTION,
-    "gae_lambda": FRACTION,
-    "gamma": FRACTION,
-    "gradient_steps": integer(-1),
-    "kl_coef": schedulable(NON_NEGATIVE),
-    "kl_target": optional(schedulable(POSITIVE)),
-    "learning_rate": optional(schedulable(NON_NEGATIVE)),
-    "learning_starts": integer(0),
-    "line_search_max_iter": integer(1),
-    "line_search_shrinking_factor": number("above 0 and below 1", lambda x: 0 < x < 1),
-    "max_episode_steps": integer(1),
-    "max_grad_norm": number("a positive number, or inf for no clipping", lambda x: x > 0),
-    "munchausen": number("at least 0 and below 1", lambda x: 0 <= x < 1),
-    "n_critic_updates": integer(0),
-    "n_epochs": integer(1),
-    "n_steps": integer(1),
-    "normalize_advantage": flag,
-    "optimize_memory_usage": flag,
-    "policy_kwargs": _policy_kwargs,
-    "returns": one_of("to_go", "episode"),
-    "rms_prop_eps": POSITIVE,
-    "sde_sample_freq": integer(-1),
-    "seed": optional(number("an integer from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, whole=True)),
-    "stats_window_size": integer(1),
-    "sub_sampling_factor": integer(1),
-    "target_entropy": optional(FINITE),
-    "target_kl": optional(schedulable(POSITIVE)),
-    "target_update_interval": integer(1),
-    "tau": FRACTION,
-    "temperature": schedulable(NON_NEGATIVE),
-    "train_freq": _train_freq,
-    "use_rms_prop": flag,
-    "use_sde": flag,
-    "vf_coef": NON_NEGATIVE,
-}
+GRADIENT_NORM = number("a positive number, or inf for no clipping", lambda x: x > 0)
 
 
 def check_verbose(value: Any) -> int:
@@ -156,13 +109,32 @@ def check_device(value: Any) -> th.device:
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or another PyTorch device, got {value!r}") from None
 
 
+def attribute_of(argument: str) -> str:
+    """SB3 keeps two arguments under other names."""
+    return {"policy": "policy_class", "stats_window_size": "_stats_window_size"}.get(argument, argument)
+
+
 def check_arguments(model: object, rules: Mapping[str, Rule]) -> None:
     """Apply its rule to each argument that ``model`` holds."""
     attributes = vars(model)
     for name, rule in rules.items():
-        attribute = "_stats_window_size" if name == "stats_window_size" else name
-        if attribute in attributes:
+        if (attribute := attribute_of(name)) in attributes:
             attributes[attribute] = rule(name, attributes[attribute])
+
+
+class Assignments:
+    """Notices which of a model's attributes have been assigned to, in a microsecond or two."""
+
+    def __init__(self, model: object, names: Iterable[str]) -> None:
+        #: The values when they were last looked at.
+        self.seen = {name: vars(model).get(name) for name in names}
+
+    def changed(self, model: object) -> set[str]:
+        now = vars(model).get
+        if all(map(is_, map(now, self.seen), self.seen.values())):
+            return set()
+        others = {name: old for name, old in self.seen.items() if now(name) is not old}
+        return {name for name, old in others.items() if not isinstance(old, Real | str) or now(name) != old}
 
 
 def copy_kwargs(name: str, kwargs: Any) -> dict[str, Any]:

@@ -25,24 +25,41 @@ def select_rows(batch: Observations, index: np.ndarray | slice) -> Observations:
     return {key: array[index] for key, array in batch.items()} if isinstance(batch, dict) else batch[index]
 
 
-def zero_based(space: spaces.Space) -> spaces.Space:
-    """The same space with every ``start`` at 0, which is what SB3's networks assume."""
-    if start_of(space) is None:
+def as_batch(observation: Any) -> Observations:
+    """One env's observation as a batch of one."""
+    return map_arrays(lambda part: np.asarray(part)[None], observation)
+
+
+def in_shape_of(space: Any, batch: Observations) -> Observations:
+    """A buffer's rows as the env gives them: SB3 stores a Discrete observation as a vector of one."""
+    if isinstance(space, spaces.Dict):
+        return {key: in_shape_of(space[key], part) for key, part in batch.items()}
+    return batch.reshape(-1, *space.shape)
+
+
+def network_space(space: Any) -> spaces.Space:
+    """The same space as SB3's networks need it: with every ``start`` at 0, and a scalar Box as a vector of one."""
+    if isinstance(space, spaces.Dict):
+        parts = [(key, network_space(part)) for key, part in space.items()]
+        return space if all(part is space[key] for key, part in parts) else spaces.Dict(parts)
+    if isinstance(space, spaces.Box) and not space.shape:
+        return spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
+    if not np.any(getattr(space, "start", 0)):
         return space
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, zero_based(part)) for key, part in space.items()])
-    if isinstance(space, spaces.MultiDiscrete):
-        return spaces.MultiDiscrete(space.nvec)
-    return spaces.Discrete(space.n)  # type: ignore[attr-defined]
+    return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else spaces.Discrete(space.n)
 
 
-def start_of(space: spaces.Space) -> Any:
-    """What to subtract from an element of the space to count from 0; ``None`` if there is nothing."""
+def for_network(space: Any, batch: Observations) -> Observations:
+    """Observations of ``space`` as elements of :func:`network_space`."""
     if isinstance(space, spaces.Dict):
-        starts = {key: start_of(part) for key, part in space.items()}
-        if all(start is None for start in starts.values()):
-            return None
-        return {key: 0 if start is None else start for key, start in starts.items()}
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
-        return np.asarray(space.start, np.int64)
-    return None
+        return {key: for_network(space[key], part) for key, part in batch.items()}
+    if isinstance(space, spaces.Box) and not space.shape:
+        return batch.reshape(-1, 1)
+    return batch - np.array(space.start, np.int64, ndmin=1) if np.any(getattr(space, "start", 0)) else batch
+
+
+def with_scalars_as_vectors(space: Any, observation: Any) -> Any:
+    """What a caller passed for ``space``, one observation or a batch, in the shapes of :func:`network_space`."""
+    if isinstance(space, spaces.Dict) and isinstance(observation, dict):
+        return {key: with_scalars_as_vectors(space.get(key), part) for key, part in observation.items()}
+    return np.asarray(observation)[..., None] if isinstance(space, spaces.Box) and not space.shape else observation

@@ -1,45 +1,61 @@
-"""The seam between algorithms and engines. Everything that crosses it is a NumPy array or a number."""
+"""The seam between algorithms and engines. NumPy arrays cross it, and tensors only for a loss that autograd needs."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch as th
 
-from sb3_softrl.common.observations import Observations, select_rows
+from sb3_softrl.common.observations import Observations, map_arrays, select_rows
+from sb3_softrl.objectives import sampled_kl
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
+from sb3_softrl.policies.outputs import PolicyOutputs
+from sb3_softrl.policies.torch_distributions import log_tanh_slope
 
-# Importance ratios are capped at exp(30), whose square still fits in a float32.
-MAX_LOG_RATIO = 30.0
+# The parts of a loss before its step, under the names that they are logged by.
+Losses = dict[str, float]
+PolicyLoss = Callable[[PolicyOutputs, "RolloutBatch"], th.Tensor]
+# Is given a function from observations to their (n, A) Q-values, with gradients.
+QLoss = Callable[[Callable[[Observations], th.Tensor]], th.Tensor]
 
 
-class Batch(NamedTuple):
-    """On-policy steps, one per row. ``old_*`` describe the policy that collected them."""
+class RolloutBatch(NamedTuple):
+    """On-policy steps, one per row. A loss gets them as tensors. ``old_*`` describe the policy that collected them."""
 
-    observations: Observations
-    actions: np.ndarray
-    masks: np.ndarray | None
-    old_params: np.ndarray
-    old_log_probs: np.ndarray
-    old_values: np.ndarray
-    advantages: np.ndarray
-    returns: np.ndarray
+    observations: Any
+    """As the env gave them."""
+    actions: Any
+    """As the policy drew them: counted from 0, and neither clipped nor squashed."""
+    masks: Any
+    """True where both the env and the prior allow an action; ``None`` if they allow all."""
+    old_params: Any
+    """Logits, or the mean followed by log σ."""
+    old_log_probs: Any
+    """What ``now.log_probs`` was."""
+    old_values: Any
+    """What ``now.values`` was."""
+    advantages: Any
+    """Not normalised, and of the reward ``r − τ·log(π/prior)``."""
+    returns: Any
+    """The critic's targets."""
 
     @property
     def size(self) -> int:
         return len(self.actions)
 
-    def rows(self, index: np.ndarray | slice) -> "Batch":
-        return Batch._make([None if field is None else select_rows(field, index) for field in self])
+    def rows(self, index: np.ndarray | slice) -> "RolloutBatch":
+        return RolloutBatch._make([None if field is None else select_rows(field, index) for field in self])
 
-    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["RolloutBatch"]:
         """One epoch, in random order."""
         order = rng.permutation(self.size)
         for start in range(0, self.size, size):
             yield self.rows(order[start : start + size])
 
-    def normalized(self) -> "Batch":
+    def normalized(self) -> "RolloutBatch":
         """The batch with advantages of mean 0 and deviation 1. A batch of one is left as it is."""
         if self.size == 1:
             return self
@@ -48,28 +64,14 @@ class Batch(NamedTuple):
         return self._replace(advantages=centred / (deviation + 1e-8))
 
 
-class Surrogate(NamedTuple):
-    """The loss ``Σ (−ρ·A + kl_weight·KL(π_old‖π) − entropy_weight·H + value_weight·(V − return)²) / divisor``.
-
-    ``divisor`` is the batch's size by default. ``clip_range`` and ``value_clip_range`` are PPO's. The step is skipped
-    when the sample estimate of the KL is already above ``max_kl``.
-    """
-
-    kl_weight: float = 0.0
-    entropy_weight: float = 0.0
-    value_weight: float = 0.0
-    clip_range: float | None = None
-    value_clip_range: float | None = None
-    divisor: int | None = None
-    max_kl: float | None = None
-    max_grad_norm: float = math.inf
-
-
-class Losses(NamedTuple):
-    """The unweighted policy and value terms of a :class:`Surrogate`, before the step."""
-
-    policy: float
-    value: float
+def checked(loss: Any, n_rows: int, weights: th.Tensor | None = None) -> th.Tensor:
+    """What a subclass's ``loss`` returned, as one number."""
+    if not isinstance(loss, th.Tensor) or loss.shape not in ((), (n_rows,)):
+        found = f"the shape {tuple(loss.shape)}" if isinstance(loss, th.Tensor) else repr(loss)
+        raise ValueError(f"loss must return a tensor with one number, or one for each of {n_rows} rows, got {found}")
+    if not loss.requires_grad:
+        raise ValueError("loss has no gradient: compute it from the tensors in `now`, without detach() or item()")
+    return loss if not loss.ndim else loss.mean() if weights is None else (weights * loss).mean()
 
 
 class Engine(ABC):
@@ -80,6 +82,10 @@ class Engine(ABC):
     @abstractmethod
     def serves(self, policy: object) -> bool:
         """Whether this engine still computes what ``policy`` would. If not, it must be replaced."""
+
+    @abstractmethod
+    def tensor(self, array: np.ndarray) -> th.Tensor:
+        """A copy of the array on the policy's device."""
 
 
 class PolicyEngine(Engine):
@@ -102,11 +108,28 @@ class PolicyEngine(Engine):
         """Sample actions, as the buffer keeps them: counted from 0, and neither clipped nor squashed."""
 
     @abstractmethod
-    def descend(self, objective: Surrogate, batch: Batch) -> Losses | None:
-        """Take one optimizer step. ``None`` means that ``max_kl`` prevented it."""
+    def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
+        """Take one step on the objective, or on ``loss`` in its place. ``None`` means that ``max_kl`` prevented it."""
+
+    def _loss_at(
+        self, params: th.Tensor, values: Any, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None
+    ) -> tuple[th.Tensor, Losses] | None:
+        """From the networks' outputs to the loss, for autograd."""
+        # The surrogate reads no observations, which may be large.
+        fields = batch if loss else batch._replace(observations=None, masks=None)
+        batch = RolloutBatch._make(None if field is None else map_arrays(self.tensor, field) for field in fields)
+        now = PolicyOutputs(self.family, params, values, batch.actions, batch.old_params)
+        if self.family.squashed:
+            batch = batch._replace(old_log_probs=batch.old_log_probs - log_tanh_slope(batch.actions).sum(dim=1))
+        if objective.max_kl is not None and sampled_kl(now.log_probs, batch.old_log_probs).mean() > objective.max_kl:
+            return None
+        if loss is None:
+            return objective.loss(now, batch)
+        total = checked(loss(now, batch), batch.size)
+        return total, {"loss": total.item()}
 
     @abstractmethod
-    def fit_values(self, batch: Batch) -> float:
+    def fit_values(self, batch: RolloutBatch) -> float:
         """Take one step on the critic's squared error, changing no weight that the actor uses."""
 
     @abstractmethod
@@ -117,11 +140,11 @@ class PolicyEngine(Engine):
     def set_actor_weights(self, weights: np.ndarray) -> None: ...
 
     @abstractmethod
-    def actor_gradient(self, objective: Surrogate, batch: Batch) -> np.ndarray:
+    def actor_gradient(self, objective: Surrogate, batch: RolloutBatch) -> np.ndarray:
         """The gradient of a loss with no value term, laid out like :meth:`actor_weights`."""
 
     @abstractmethod
-    def fisher(self, batch: Batch) -> Callable[[np.ndarray], np.ndarray]:
+    def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:
         """``v ↦ F·v``, where F is the Hessian of the mean KL at the present weights."""
 
 
@@ -137,10 +160,14 @@ class QEngine(Engine):
         observations: Observations,
         actions: np.ndarray,
         targets: np.ndarray,
-        included: np.ndarray | None,
+        weights: np.ndarray | None,
         max_grad_norm: float,
-    ) -> float:
-        """Take one step on the mean of ``included·(Q(s, a) − target)²``, and return that loss."""
+    ) -> tuple[float, np.ndarray]:
+        """Take one step on the mean of ``weight·(Q(s, a) − target)²``. Return that loss, and each ``Q − target``."""
+
+    @abstractmethod
+    def descend(self, loss: QLoss, max_grad_norm: float) -> float:
+        """Take one step on any loss, and return it."""
 
     @abstractmethod
     def update_target(self, rate: float) -> None:

@@ -8,9 +8,11 @@ from stable_baselines3.common.distributions import SquashedDiagGaussianDistribut
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine, AutogradQEngine
-from sb3_softrl.engines.fast.actor_critic import NumpyPolicyEngine, NumpyQEngine
+from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine
+from sb3_softrl.engines.autograd.q_network import AutogradQEngine
+from sb3_softrl.engines.fast.actor_critic import NumpyPolicyEngine
 from sb3_softrl.engines.fast.coverage import obstacle
+from sb3_softrl.engines.fast.q_network import NumpyQEngine
 from sb3_softrl.engines.interface import PolicyEngine, QEngine
 from sb3_softrl.policies.distributions import Gaussian, discrete_family
 from sb3_softrl.policies.torch_distributions import SUPPORTED

@@ -52,7 +52,7 @@ def importance_estimate(
     else:
         shares = softmax(log_weights)
         mean, error = _self_normalized(values, shares) if self_normalized else _plain(values, log_weights)
-        estimate = ImportanceEstimate(mean, error, float(1 / (shares @ shares)))
+        estimate = ImportanceEstimate(mean, error, float(effective_sample_size(shares)))
 
     if max(estimate.effective_sample_size - 1, 0) < warn_below * (n - 1):
         warnings.warn(
@@ -62,6 +62,11 @@ def importance_estimate(
             stacklevel=2,
         )
     return estimate
+
+
+def effective_sample_size(weights: np.ndarray) -> np.ndarray:
+    """Kish's ``(Σw)²/Σw²``, over the last axis."""
+    return weights.sum(axis=-1) ** 2 / np.square(weights).sum(axis=-1)
 
 
 def _plain(values: np.ndarray, log_weights: np.ndarray) -> tuple[float, float]:

@@ -1,17 +1,15 @@
-"""Writing and sampling SB3's replay buffers, with masks and with runs of consecutive steps.
+"""Writing and sampling SB3's replay buffers, with masks and with runs of consecutive steps."""
 
-Masks ride in a buffer's action columns, so any buffer class stores, samples and saves them. After the action come one
-flag per action that is forbidden in the state, then one per action that is forbidden in the next state. A next state
-in which everything is forbidden is one whose mask is not known.
-"""
-
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.experience.replay_masks import plain_class
 from sb3_softrl.experience.stepping import ended
 
 
@@ -26,24 +24,29 @@ class Transitions(NamedTuple):
     next_observations: Observations  # nB
     next_masks: np.ndarray | None  # nB
     follows: np.ndarray | None  # (n − 1)B: whether a step continues the one before it, and can be used
-    included: np.ndarray | None  # B: whether the first step can be used; None if all can
+    weights: np.ndarray | None  # B: each run's weight in the loss, 0 if it cannot be used; None if all are 1
+    indices: np.ndarray | None  # B: where each run starts, as step·n_envs + env; None if the buffer doesn't tell
+
+
+class ReplayBatch(NamedTuple):
+    """Replayed steps as tensors, one per row."""
+
+    observations: Any
+    """As the env gave them."""
+    actions: Any
+    """Counted from 0."""
+    rewards: Any
+    """As the env gave them."""
+    discounts: Any
+    """γ, or 0 where the episode has terminated."""
+    next_observations: Any
+    """The final observation where the episode has ended."""
+    targets: Any
+    """``r + discount·V(s')``, with the soft value of the target network."""
 
 
 def is_stock(buffer: ReplayBuffer) -> bool:
-    return type(buffer) in (ReplayBuffer, DictReplayBuffer)
-
-
-def make_room_for_masks(buffer: ReplayBuffer, n_actions: int) -> None:
-    """Widen the action columns. Steps that are stored already count as unmasked."""
-    if buffer.action_dim == 1:
-        dtype = np.uint8 if n_actions <= 256 else np.int32
-        widened = np.zeros((*buffer.actions.shape[:2], 1 + 2 * n_actions), dtype)
-        widened[: buffer.size(), :, :1] = buffer.actions[: buffer.size()]
-        buffer.actions, buffer.action_dim = widened, widened.shape[2]
-
-
-def with_masks(actions: np.ndarray, masks: np.ndarray, next_masks: np.ndarray) -> np.ndarray:
-    return np.concatenate([actions[:, None], ~masks, ~next_masks], axis=1)
+    return plain_class(buffer) in (ReplayBuffer, DictReplayBuffer)
 
 
 def write_step(
@@ -57,7 +60,7 @@ def write_step(
 ) -> None:
     """``add`` for a plain ``ReplayBuffer``, straight from a VecEnv's results and without SB3's copies."""
     position = buffer.pos
-    if observations.ndim == 1:
+    if observations.ndim < buffer.observations.ndim - 1:
         observations, next_observations = observations[:, None], next_observations[:, None]
     buffer.observations[position] = observations
     buffer.next_observations[position] = next_observations
@@ -82,15 +85,9 @@ def sample(
     normalizer: VecNormalize | None,
     rng: np.random.Generator,
 ) -> Transitions:
-    """Draw ``size`` runs of ``n_steps`` steps of Discrete actions. A custom buffer draws its own, of one step."""
+    """Draw ``size`` runs of ``n_steps`` steps. A custom buffer draws its own, of one step."""
     if not is_stock(buffer):
-        data = buffer.sample(size, env=normalizer)
-        observations, next_observations, actions, rewards, dones = (
-            map_arrays(lambda tensor: tensor.cpu().numpy(), field)
-            for field in (data.observations, data.next_observations, data.actions, data.rewards, data.dones)
-        )
-        discount = gamma if data.discounts is None else data.discounts.cpu().numpy()
-        return _assemble(observations, actions, rewards[:, 0], (discount * (1 - dones))[:, 0], next_observations)
+        return _sample_custom(buffer, size, gamma, normalizer)
 
     # Rows count through the buffer step by step and, within a step, env by env.
     n_envs, capacity = buffer.n_envs, buffer.buffer_size * buffer.n_envs
@@ -121,7 +118,31 @@ def sample(
         observations, next_observations = map(normalizer.normalize_obs, (observations, next_observations))
         rewards = normalizer.normalize_reward(rewards)
     discounts = gamma * (1 - dones * (1 - timeouts))
-    return _assemble(observations, _take(buffer.actions, rows), rewards, discounts, next_observations, usable, follows)
+    return _assemble(buffer, rows, observations, rewards, discounts, next_observations, usable, follows)
+
+
+def _sample_custom(buffer: ReplayBuffer, size: int, gamma: float, normalizer: VecNormalize | None) -> Transitions:
+    # SB3's samples don't say which rows they are. To find their masks, the buffer gets row numbers for actions.
+    stored, masked = buffer.actions, hasattr(buffer, "forbidden")
+    try:
+        buffer.actions = _row_numbers(buffer.buffer_size, buffer.n_envs) if masked else stored
+        data = buffer.sample(size, env=normalizer)
+    finally:
+        buffer.actions = stored
+    discounts = (1 - data.dones) * (gamma if data.discounts is None else data.discounts)
+    observations, next_observations, actions, rewards, discounts = (
+        map_arrays(lambda tensor: tensor.cpu().numpy(), field)
+        for field in (data.observations, data.next_observations, data.actions, data.rewards, discounts)
+    )
+    fields = observations, rewards.ravel(), discounts.ravel(), next_observations
+    if masked:
+        return _assemble(buffer, actions.ravel().astype(np.int64), *fields)
+    return Transitions(observations, None, _as_actions(buffer, actions), *fields[1:], None, None, None, None)
+
+
+@lru_cache(maxsize=1)
+def _row_numbers(n_steps: int, n_envs: int) -> np.ndarray:
+    return np.arange(n_steps * n_envs).reshape(n_steps, n_envs, 1)
 
 
 def _take(arrays: Observations, rows: np.ndarray) -> Observations:
@@ -130,27 +151,35 @@ def _take(arrays: Observations, rows: np.ndarray) -> Observations:
     return arrays.take(rows) if arrays.ndim == 2 else arrays.reshape(-1, *arrays.shape[2:]).take(rows, axis=0)
 
 
+def _as_actions(buffer: ReplayBuffer, columns: np.ndarray) -> np.ndarray:
+    if isinstance(buffer.action_space, spaces.Discrete):
+        return columns[:, 0].astype(np.int64, copy=False)
+    return columns.astype(np.float32, copy=False)
+
+
 def _assemble(
+    buffer: Any,
+    rows: np.ndarray,
     observations: Observations,
-    columns: np.ndarray,
     rewards: np.ndarray,
     discounts: np.ndarray,
     next_observations: Observations,
     usable: np.ndarray | None = None,
     follows: np.ndarray | None = None,
 ) -> Transitions:
-    size = len(columns) - (0 if follows is None else len(follows))
+    size = len(rows) - (0 if follows is None else len(follows))
     masks = next_masks = None
-    if columns.shape[1] > 1:
-        masks, next_masks = np.split(columns[:, 1:] == 0, 2, axis=1)
-        masks, known = masks[:size], next_masks.any(axis=1)
+    if hasattr(buffer, "forbidden"):
+        allowed = ~_take(buffer.forbidden, rows)
+        masks, next_masks = allowed[:size, 0], allowed[:, 1]
+        known = next_masks.any(axis=1)
         next_masks[~known] = True
         known |= discounts == 0
         usable = known if usable is None else usable & known
     if usable is not None and follows is not None:
         follows = follows & usable[size:]
-    included = None if usable is None else usable[:size]
-    actions = columns[:, 0].astype(np.int64, copy=False)
+    weights = None if usable is None else usable[:size].astype(np.float32)
+    actions = _as_actions(buffer, _take(buffer.actions, rows))
     return Transitions(
-        observations, masks, actions, rewards, discounts, next_observations, next_masks, follows, included
+        observations, masks, actions, rewards, discounts, next_observations, next_masks, follows, weights, rows[:size]
     )

@@ -10,7 +10,7 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.common.observations import Observations, map_arrays
+from sb3_softrl.common.observations import Observations, as_batch, map_arrays
 from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
 from sb3_softrl.storage.normalizer import observation_moments
 
@@ -91,7 +91,7 @@ class Stepper:
         self.env = env
         self._ask_masks = mask_source(env)
         self.masked = self._ask_masks is not None
-        self._parts = parts
+        self.parts = parts
         self._normalizer = unwrap_vec_normalize(env)
         self._foreign = any(not type(layer).__module__.startswith("stable_baselines3.") for layer in layers_of(env))
         self._plain = type(env) is DummyVecEnv and env.keys == [None] and not {"step", "step_wait"} & set(vars(env))
@@ -103,7 +103,7 @@ class Stepper:
         masks = self._ask_masks()
         if len({np.shape(mask) for mask in masks}) > 1:
             raise ValueError(f"The envs' action_masks() differ in shape: {[np.shape(mask) for mask in masks]}")
-        return read_masks(masks, self._parts, self.env.num_envs, "The env's action_masks()")
+        return read_masks(masks, self.parts, self.env.num_envs, "The env's action_masks()")
 
     def step(self, actions: np.ndarray, passive: bool) -> Step:
         """Step, and stop the run at the first number that is not finite."""
@@ -138,13 +138,6 @@ class Stepper:
                 observation, env.reset_infos[index] = one.reset()
             observations[index] = observation
         return observations.copy(), rewards.copy(), dones.copy(), infos.copy()
-
-
-def as_batch(observation: Any) -> Observations:
-    """One env's observation as a batch of one."""
-    if isinstance(observation, dict):
-        return {key: np.asarray(part)[None] for key, part in observation.items()}
-    return np.asarray(observation)[None]
 
 
 def name_of(env: VecEnv) -> str:

@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_softrl.plugins.registry import list_algorithms
 from sb3_softrl.storage.archive import Archive, PathOrFile
-from sb3_softrl.storage.saving import stock_class
+from sb3_softrl.storage.loading import stock_class
 
 __all__ = ["load"]
 
@@ -29,7 +29,7 @@ def load(
     :param safe: Unpickle nothing and import nothing that the file names, or refuse the file.
     :param kwargs: The other arguments of the class's own ``load``, and new values for those of its constructor.
     """
-    archive = Archive(path)
+    archive = Archive(path, safe)
     cls = stock_class(archive) or _subclass(archive, safe)
     return cls.load(path, env, device, **({"safe": True} if safe else {}), **kwargs)
 

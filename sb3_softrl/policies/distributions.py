@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -41,6 +42,7 @@ class Family(ABC):
 
     # The columns of each discrete choice in the params, and so in a mask. A Box action has none.
     parts: Sequence[slice] = ()
+    squashed = False
 
     @abstractmethod
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
@@ -70,9 +72,9 @@ class Family(ABC):
 class Categorical(Family):
     """A Discrete action. Actions are (n,)."""
 
-    def __init__(self, size: int, start: int = 0) -> None:
+    def __init__(self, size: int, start: int = 0, dtype: Any = np.int64) -> None:
         self.parts = [slice(0, size)]
-        self._start = start
+        self._start, self._dtype = start, dtype
 
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return (params + rng.gumbel(size=params.shape)).argmax(axis=1)
@@ -92,7 +94,7 @@ class Categorical(Family):
         return (np.exp(log_p) * (log_p - log_softmax(new))).sum(axis=1)
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return actions + self._start if self._start else actions
+        return (actions + self._start if self._start else actions).astype(self._dtype, copy=False)
 
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1).astype(np.int64, copy=False)
@@ -166,8 +168,10 @@ class Gaussian(Family):
         self.space = space
         self.squashed = squashed
         self.size = space.low.size
-        self.low, self.high = space.low.reshape(-1), space.high.reshape(-1)
-        self.centre, self.radius = (self.high + self.low) / 2, (self.high - self.low) / 2
+        precision = np.promote_types(space.low.dtype, np.float32)
+        self.low, self.high = space.low.astype(precision).ravel(), space.high.astype(precision).ravel()
+        # Halved first, since bounds near the largest float would overflow.
+        self.centre, self.radius = self.high / 2 + self.low / 2, self.high / 2 - self.low / 2
 
     def split(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the log standard deviation."""
@@ -196,9 +200,15 @@ class Gaussian(Family):
         return 0.5 * (np.expm1(log_ratio) - log_ratio + ((mean - old_mean) * np.exp(-log_std)) ** 2).sum(axis=1)
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        if self.squashed:
-            actions = self.centre + self.radius * np.tanh(actions)
-        return np.minimum(np.maximum(actions, self.low), self.high).reshape(-1, *self.space.shape)
+        return self.rescaled(np.tanh(actions)) if self.squashed else self._clipped(actions)
+
+    def rescaled(self, actions: np.ndarray) -> np.ndarray:
+        """Points of [−1, 1]ᵈ as elements of the box."""
+        return self._clipped(self.centre + self.radius * actions)
+
+    def _clipped(self, actions: np.ndarray) -> np.ndarray:
+        inside = np.minimum(np.maximum(actions, self.low), self.high)
+        return inside.astype(self.space.dtype, copy=False).reshape(-1, *self.space.shape)
 
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32, copy=False)
@@ -237,5 +247,5 @@ class Gaussian(Family):
 
 def discrete_family(space: spaces.Space) -> Categorical | Categoricals:
     if isinstance(space, spaces.Discrete):
-        return Categorical(int(space.n), int(space.start))
+        return Categorical(int(space.n), int(space.start), space.dtype)
     return Categoricals(space)  # type: ignore[arg-type]

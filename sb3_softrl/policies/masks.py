@@ -37,7 +37,9 @@ def mask_source(env: VecEnv) -> Callable[[], Any] | None:
     return partial(env.env_method, "action_masks") if callable(found) else None
 
 
-def read_masks(masks: Any, parts: Sequence[slice], n_rows: int, name: str = "action_masks") -> np.ndarray:
+def read_masks(
+    masks: Any, parts: Sequence[slice], n_rows: int, name: str = "action_masks", may_be_empty: bool = False
+) -> np.ndarray:
     """Check masks for ``n_rows`` observations and return them as (n_rows, width) booleans. One mask serves all."""
     if not parts:
         raise ValueError(f"{name} needs discrete actions, but the action space is a Box")
@@ -52,7 +54,8 @@ def read_masks(masks: Any, parts: Sequence[slice], n_rows: int, name: str = "act
         if array.shape not in ((width,), square, (1, width), (n_rows, *square), (n_rows, 1, width)):
             raise ValueError(f"{name} must have the shape ({width},) or ({n_rows}, {width}), got {array.shape}")
         array = np.broadcast_to(array.reshape(-1, width), (n_rows, width))
-    require_a_choice(array, parts, f"{name} allows no action")
+    if not may_be_empty:
+        require_a_choice(array, parts, f"{name} allows no action")
     return array
 
 

@@ -19,9 +19,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_softrl.common.arguments import check_net_arch, flag, integer
-from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.policies import particles
 from sb3_softrl.policies.mixture import LogisticMixture, output_bounds
-from sb3_softrl.policies.particles import ParticleEngine
 
 __all__ = ["MixtureCnnPolicy", "MixtureMultiInputPolicy", "MixturePolicy"]
 
@@ -73,10 +72,11 @@ class _Proposal(_Network):
 
     def __init__(self, policy: "MixturePolicy", layers: list[int]) -> None:
         super().__init__(policy, None if policy.share_features_extractor else policy.make_features_extractor())
+        n_outputs = policy.n_components * (1 + 2 * policy.action_dim)
+        modules = create_mlp(policy.critic.features_dim, n_outputs, layers, policy.activation_fn)
         low, high = output_bounds(policy.n_components, policy.action_dim)
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
-        modules = create_mlp(policy.critic.features_dim, low.numel(), layers, policy.activation_fn)
         self.network = nn.Sequential(*modules)
         head: Any = modules[-1]
         with th.no_grad():
@@ -168,13 +168,12 @@ class MixturePolicy(BasePolicy):
         return self._predict(observation, deterministic)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
-        engine = ParticleEngine(self, self.observation_space)
-        observations = map_arrays(lambda tensor: tensor.detach().cpu().numpy(), observation)
+        self.set_training_mode(False)
         if deterministic:
-            actions = engine.mode(observations)
+            actions = particles.mode(self, observation)
         else:
             rng = np.random.default_rng(int(th.randint(2**62, ())))
-            actions = engine.particles(observations, self.n_particles, rng).resample(self.temperature, rng)
+            actions = particles.draw(self, observation, self.n_particles, rng).resample(self.temperature, rng)
         return th.as_tensor(actions, device=self.device)
 
     def set_training_mode(self, mode: bool) -> None:
@@ -211,6 +210,11 @@ class MixtureMultiInputPolicy(MixturePolicy):
     """SoftQL's ``"MultiInputPolicy"``, for Dict observations."""
 
     _default_extractor = CombinedExtractor
+
+
+# Pickles name a class by its module, and so stay the same wherever this file moves.
+for _policy in (MixturePolicy, MixtureCnnPolicy, MixtureMultiInputPolicy):
+    _policy.__module__ = "sb3_softrl.core.mixture_policy"
 
 
 def _split_layers(net_arch: Any) -> tuple[list[int], list[int]]:

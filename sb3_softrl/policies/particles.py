@@ -1,16 +1,19 @@
-"""The engine for a critic of Box actions and the proposal that samples them. Actions are flat and in [−1, 1]ᵈ."""
+"""Sampling and maximising ``π ∝ exp(Q/τ)`` for a ``MixturePolicy``. Actions are flat and in [−1, 1]ᵈ.
+
+``inputs`` are observations as tensors, and Q is the lowest of the policy's critics.
+"""
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from scipy.special import xlogy
+from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_softrl.common.errors import require_finite
-from sb3_softrl.common.observations import Observations, arrays_of, select_rows
-from sb3_softrl.engines.autograd.actor_critic import AutogradEngine
+from sb3_softrl.common.observations import arrays_of, select_rows
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 
 # A long batch is evaluated in pieces of about this many actions, to bound the memory that activations take.
@@ -41,10 +44,6 @@ class Particles(NamedTuple):
         weights = self.weights(temperature)
         return (weights * self.log_volumes - xlogy(weights, weights)).sum(axis=1)
 
-    def effective_sample_size(self, temperature: float) -> np.ndarray:
-        """``1/Σw²``, (B,): n if q is π, and 1 if one particle has all the weight."""
-        return 1 / np.square(self.weights(temperature)).sum(axis=1)
-
     def check(self) -> None:
         """Raise if a network gave a NaN or an infinity. Picking a particle would hide it."""
         require_finite("proposal's density", float(self.log_volumes.sum()))
@@ -58,99 +57,65 @@ class Particles(NamedTuple):
         return self.actions[np.arange(len(picks)), picks]
 
 
-class ParticleEngine(AutogradEngine):
-    """Evaluates and updates a ``MixturePolicy``. Q is the lowest of its critics."""
+@th.no_grad()
+def q_values(policy: Any, inputs: PyTorchObs, actions: np.ndarray) -> np.ndarray:
+    """Q for n actions in each state, (B, n, d) to (B, n)."""
+    critic, pieces = policy.critic, []
+    for rows in _pieces(*actions.shape[:2]):
+        features = critic.features(select_rows(inputs, rows))
+        pieces.append(critic.lowest(features, th.tensor(actions[rows], device=features.device)))
+    return th.cat(pieces).cpu().numpy()
 
-    @th.no_grad()
-    def q_values(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
-        """Q for n actions in each state, (B, n, d) to (B, n)."""
-        critic, pieces = self._policy.critic, []
-        for rows in _pieces(*actions.shape[:2]):
-            features = critic.features(self._inputs(select_rows(observations, rows), training=False))
-            pieces.append(critic.lowest(features, self._tensor(actions[rows])))
-        return th.cat(pieces).cpu().numpy()
 
-    @th.no_grad()
-    def particles(
-        self, observations: Observations, count: int, rng: np.random.Generator | None, target: bool = False
-    ) -> Particles:
-        """Draw ``count`` actions in each state and score them, by the target critics if ``target``.
+@th.no_grad()
+def draw(
+    policy: Any, inputs: PyTorchObs, count: int, rng: np.random.Generator | None, target: bool = False
+) -> Particles:
+    """Draw ``count`` actions in each state and score them, by the target critics if ``target``.
 
-        They come from evenly spread points. ``rng`` shifts those at random, which makes each action an exact sample
-        of the proposal. Without it, the result is the same at every call.
-        """
-        policy, size = self._policy, len(arrays_of(observations)[0])
-        critic = policy.critic_target if target else policy.critic
-        points = _spread_points(count, 1 + policy.action_dim)
-        shifts = np.zeros((size, 1, 1)) if rng is None else rng.random((size, 1, points.shape[1]))
-        pieces = []
-        for rows in _pieces(size, count):
-            inputs = self._inputs(select_rows(observations, rows), training=False)
-            features = critic.features(inputs)
-            proposal, _ = policy.propose(inputs, None if target else features)
-            shifted = points + shifts[rows]
-            actions = proposal.transform(self._tensor((shifted - np.floor(shifted)).astype(np.float32)))
-            pieces.append((actions, critic.lowest(features, actions), proposal.log_prob(actions)))
-        drawn, q_values, log_probs = (th.cat(parts).cpu().numpy() for parts in zip(*pieces, strict=True))
-        return Particles(drawn, q_values.astype(np.float64), -math.log(count) - log_probs.astype(np.float64))
+    They come from evenly spread points. ``rng`` shifts those at random, which makes each action an exact sample
+    of the proposal. Without it, the result is the same at every call.
+    """
+    size = len(arrays_of(inputs)[0])
+    critic = policy.critic_target if target else policy.critic
+    points = _spread_points(count, 1 + policy.action_dim)
+    shifts = np.zeros((size, 1, 1)) if rng is None else rng.random((size, 1, points.shape[1]))
+    pieces = []
+    for rows in _pieces(size, count):
+        piece = select_rows(inputs, rows)
+        features = critic.features(piece)
+        proposal, _ = policy.propose(piece, None if target else features)
+        shifted = points + shifts[rows]
+        actions = proposal.transform(
+            th.tensor((shifted - np.floor(shifted)).astype(np.float32), device=features.device)
+        )
+        pieces.append((actions, critic.lowest(features, actions), proposal.log_prob(actions)))
+    drawn, q_values, log_probs = (th.cat(parts).cpu().numpy() for parts in zip(*pieces, strict=True))
+    return Particles(drawn, q_values.astype(np.float64), -math.log(count) - log_probs.astype(np.float64))
 
-    @th.inference_mode(False)
-    def mode(self, observations: Observations) -> np.ndarray:
-        """A local maximum of Q in each state, (B, d): climbs its gradient from the best of a fixed set of particles."""
-        starts = self.particles(observations, _MODE_STARTS, None)
-        starts.check()
-        critic, rows = self._policy.critic, np.arange(len(starts.actions))
+
+@th.inference_mode(False)
+def mode(policy: Any, inputs: PyTorchObs) -> np.ndarray:
+    """A local maximum of Q in each state, (B, d): climbs its gradient from the best of a fixed set of particles."""
+    starts = draw(policy, inputs, _MODE_STARTS, None)
+    starts.check()
+    critic, rows = policy.critic, np.arange(len(starts.actions))
+    with th.no_grad():
+        features = critic.features(inputs)
+    best = th.tensor(starts.actions[rows, starts.q_values.argmax(axis=1), None], device=features.device)
+    steps = best.new_tensor(_MODE_STEPS)[:, None]
+    for _ in range(_MODE_ROUNDS):
+        with th.enable_grad():
+            (slope,) = th.autograd.grad(critic.lowest(features, best.requires_grad_()).sum(), best)
         with th.no_grad():
-            features = critic.features(self._inputs(observations, training=False))
-        best = self._tensor(starts.actions[rows, starts.q_values.argmax(axis=1), None])
-        steps = best.new_tensor(_MODE_STEPS)[:, None]
-        for _ in range(_MODE_ROUNDS):
-            with th.enable_grad():
-                (slope,) = th.autograd.grad(critic.lowest(features, best.requires_grad_()).sum(), best)
-            with th.no_grad():
-                slope = slope.masked_fill((best.abs() == 1) & (slope * best > 0), 0)
-                direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
-                trials = (best + steps * direction).clamp(-1, 1)
-                winners = critic.lowest(features, trials).argmax(dim=1)
-                best = trials.take_along_dim(winners[:, None, None], dim=1)
-            if not winners.any():
-                break
-        return best[:, 0].cpu().numpy()
-
-    def descend(
-        self,
-        observations: Observations,
-        actions: np.ndarray,
-        targets: np.ndarray,
-        particles: np.ndarray,
-        weights: np.ndarray,
-    ) -> tuple[float, float]:
-        """Take one step on the critics' ``(Q(s, a) − target)²`` and the proposal's ``−Σ weight·log q(particle)``.
-
-        It is one step of one optimizer, so a bad number in either loss leaves both networks as they were.
-
-        :return: The two losses, as means over the batch.
-        """
-        policy, inputs = self._policy, self._inputs(observations, training=True)
-        features = policy.critic.features(inputs)
-        errors = policy.critic(features, self._tensor(actions)) - self._tensor(targets.astype(np.float32))
-        critic_loss = errors.square().mean()
-        proposal, penalty = policy.propose(inputs, features)
-        log_probs = proposal.log_prob(self._tensor(particles))
-        # Weights too small to matter would become denormal numbers, which slow every later operation.
-        weights = np.where(weights < 1e-8, 0, weights / len(weights)).astype(np.float32)
-        proposal_loss = -(self._tensor(weights) * log_probs).sum()
-        self._step(critic_loss + proposal_loss + penalty, math.inf)
-        return critic_loss.item(), proposal_loss.item()
-
-    @th.no_grad()
-    def update_target(self, rate: float) -> None:
-        """Polyak-average the critics into the target critics, and copy their running statistics."""
-        critic, target = self._policy.critic, self._policy.critic_target
-        for source, follower in zip(critic.parameters(), target.parameters(), strict=True):
-            follower.lerp_(source, rate)
-        for source, follower in zip(critic.buffers(), target.buffers(), strict=True):
-            follower.copy_(source)
+            slope = slope.masked_fill((best.abs() == 1) & (slope * best > 0), 0)
+            direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
+            trials = (best + steps * direction).clamp(-1, 1)
+            winners = critic.lowest(features, trials).argmax(dim=1)
+            best = trials.take_along_dim(winners[:, None, None], dim=1)
+        if not winners.any():
+            break
+    return best[:, 0].cpu().numpy()
 
 
 def _pieces(n_states: int, n_actions: int) -> list[slice]:

@@ -1,6 +1,6 @@
 """The action prior that the temperature pulls a policy towards, and its interplay with masks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ from gymnasium import spaces
 from scipy.special import log_ndtr
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_softrl.base.prior_model import Reference
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
 from sb3_softrl.policies.masks import require_a_choice
@@ -48,6 +47,14 @@ class Prior:
             return space.low.size * float(np.log(2))
         return float(sum(np.log(part.stop - part.start) for part in self._parts))
 
+    def check_target_entropy(self, target: float, space: spaces.Space) -> None:
+        highest = self.max_entropy(space)
+        if target > highest + 1e-6 or (self._parts and target <= 0):
+            raise ValueError(
+                f"target_entropy must be {'above 0 and ' if self._parts else ''}at most {highest:.4f} nats, "
+                f"the largest possible entropy, got {target}"
+            )
+
     def _renormalized(self, logits: np.ndarray) -> np.ndarray:
         require_a_choice(logits > -np.inf, self._parts, "The prior gives no probability to any action the mask allows")
         return np.concatenate([log_softmax(logits[:, part]) for part in self._parts], axis=1)
@@ -83,9 +90,9 @@ class VectorPrior(Prior):
 
 
 class ModelPrior(Prior):
-    """The policy of a trained model."""
+    """The policy of a trained model. ``reference`` gives its family and params for observations and their masks."""
 
-    def __init__(self, parts: Sequence[slice], reference: Reference) -> None:
+    def __init__(self, parts: Sequence[slice], reference: Callable[..., tuple[Family, np.ndarray]]) -> None:
         super().__init__(parts)
         self._reference = reference
 

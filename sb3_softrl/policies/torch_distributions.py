@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
@@ -9,6 +10,7 @@ from stable_baselines3.common import distributions as sb3
 from torch import distributions as td
 from torch.nn import functional
 
+from sb3_softrl.objectives import categorical_kl, gaussian_kl
 from sb3_softrl.policies.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
 
 SUPPORTED = (
@@ -50,6 +52,11 @@ def log_prob(family: Family, params: th.Tensor, actions: th.Tensor) -> th.Tensor
     return _log_softmax(family.parts, params).gather(1, actions + offsets).sum(dim=1)
 
 
+def log_tanh_slope(u: th.Tensor) -> th.Tensor:
+    """``log(1 − tanh² u)``."""
+    return 2 * (math.log(2) - u - functional.softplus(-2 * u))
+
+
 def entropy(family: Family, params: th.Tensor) -> th.Tensor:
     if not isinstance(family, Gaussian):
         log_p = _log_softmax(family.parts, params)
@@ -58,17 +65,30 @@ def entropy(family: Family, params: th.Tensor) -> th.Tensor:
     terms = log_std + (0.5 + HALF_LOG_2PI)
     if family.squashed:
         u = mean[..., None] + log_std.exp()[..., None] * params.new_tensor(NODES)
-        terms = terms + 2 * (math.log(2) - u - functional.softplus(-2 * u)) @ params.new_tensor(WEIGHTS)
+        terms = terms + log_tanh_slope(u) @ params.new_tensor(WEIGHTS)
     return terms.sum(dim=1)
 
 
 def kl(family: Family, old: th.Tensor, new: th.Tensor) -> th.Tensor:
-    if not isinstance(family, Gaussian):
-        log_p = _log_softmax(family.parts, old)
-        return (log_p.exp() * (log_p - _log_softmax(family.parts, new))).sum(dim=1)
-    (old_mean, old_log_std), (mean, log_std) = old.chunk(2, dim=1), new.chunk(2, dim=1)
-    log_ratio = 2 * (old_log_std - log_std)
-    return 0.5 * (log_ratio.expm1() - log_ratio + ((mean - old_mean) / log_std.exp()) ** 2).sum(dim=1)
+    if isinstance(family, Gaussian):
+        return gaussian_kl(*old.chunk(2, dim=1), *new.chunk(2, dim=1))
+    if isinstance(family, Categorical):
+        return categorical_kl(old, new)
+    return th.stack([categorical_kl(old[:, part], new[:, part]) for part in family.parts]).sum(dim=0)
+
+
+class _SquashedNormal(td.TransformedDistribution):
+    """In float32 tanh rounds to ±1, whose density is not finite. Such an action counts as the nearest one inside."""
+
+    def log_prob(self, value: th.Tensor) -> th.Tensor:
+        normal: Any = self.base_dist
+        centre, radius = self.transforms[1].loc, self.transforms[1].scale  # type: ignore[attr-defined]
+        eps, varies = th.finfo(th.float32).eps, radius > 0  # A dimension with equal bounds has no say.
+        offset, scale = value - centre, th.where(varies, radius, 1)
+        u = (offset / scale).clamp(eps / 2 - 1, 1 - eps / 2).atanh()
+        terms = th.where(varies, normal.base_dist.log_prob(u) - log_tanh_slope(u) - scale.log(), 0)
+        terms = terms.masked_fill(offset.abs() - radius > eps * centre.abs() + eps * radius, -math.inf)
+        return terms.reshape(*terms.shape[: terms.ndim - len(self.event_shape)], -1).sum(dim=-1)
 
 
 def as_distribution(family: Family, space: spaces.Space, params: th.Tensor) -> td.Distribution:
@@ -82,8 +102,9 @@ def as_distribution(family: Family, space: spaces.Space, params: th.Tensor) -> t
         normal = td.Independent(td.Normal(mean, log_std.exp()), len(shape))
         if not family.squashed:
             return normal
-        centre, radius = (params.new_tensor(array).reshape(shape) for array in (family.centre, family.radius))
-        return td.TransformedDistribution(normal, [td.TanhTransform(), td.AffineTransform(centre, radius)])
+        dtype = params.dtype if max(family.high.max(), -family.low.min()) <= th.finfo(params.dtype).max else th.float64
+        centre, radius = (params.new_tensor(one, dtype=dtype).reshape(shape) for one in (family.centre, family.radius))
+        return _SquashedNormal(normal, [td.TanhTransform(), td.AffineTransform(centre, radius)])
     if isinstance(space, spaces.MultiBinary):
         return td.Independent(td.Bernoulli(logits=params[..., 1::2] - params[..., ::2]), 1)
     logits = params.masked_fill(params <= FORBIDDEN / 2, -math.inf)

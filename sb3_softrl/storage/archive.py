@@ -4,10 +4,12 @@ import io
 import json
 import lzma
 import os
+import pickle
 import platform
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +21,8 @@ from stable_baselines3.common.save_util import json_to_data, load_from_zip_file,
 
 from sb3_softrl import __version__
 from sb3_softrl.core.archive import refuse_other_class
-from sb3_softrl.storage.codec import NotPlainError, decode, encode
+from sb3_softrl.storage.codec import NotPlainError, array_bytes, decode, encode, path_of
+from sb3_softrl.storage.limits import MAX_ARRAY_BYTES, LimitError, check_unpacked_size
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -47,7 +50,7 @@ def pack(
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "algorithm": cls.__name__,
-        "class": f"{cls.__module__}:{cls.__qualname__}",
+        "class": path_of(cls),
         "bases": [base.__name__ for base in cls.__mro__[1:]],
         "versions": {
             "sb3_softrl": __version__,
@@ -63,6 +66,10 @@ def pack(
         except (NotPlainError, RecursionError) as error:
             manifest["pickled"][name] = str(error)
             _require_picklable(name, value)
+            with suppress(
+                NotPlainError, RecursionError
+            ):  # If only classes stand in the way, a safe load may know them.
+                manifest.setdefault("with_classes", {})[name] = encode(value, name, any_class=True)
     text = json.dumps(manifest, indent=1, allow_nan=False)
     if len(text) > MAX_MANIFEST_BYTES:
         raise ValueError(f"The model's attributes take over {MAX_MANIFEST_BYTES >> 20} MiB as JSON; exclude= some")
@@ -101,33 +108,49 @@ def was_squashed(source: PathOrFile) -> bool:
 class Archive:
     """A model file that has been read and found whole. Only :meth:`unpickle` runs code from it."""
 
-    def __init__(self, source: PathOrFile) -> None:
+    def __init__(self, source: PathOrFile, safe: bool = False) -> None:
         if isinstance(source, str | os.PathLike):
             path = existing_file(source, ".zip")
             self.label, self.content = str(path), path.read_bytes()
         else:
             source.seek(0)
             self.label, self.content = "The file", source.read()
-        try:
+        with self._reading():
             self._zip = zipfile.ZipFile(io.BytesIO(self.content))
             # The weights and the prior are zips themselves, and in a truncated file one of them passes for the whole.
             if min((info.header_offset for info in self._zip.infolist()), default=0) != 0:
                 raise zipfile.BadZipFile("its index is missing")
-            self.manifest = self._read_manifest()
+        ours = MANIFEST in self._zip.namelist()
+        if ours and self._zip.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
+            raise ValueError(f"{self.label} has a {MANIFEST} of over {MAX_MANIFEST_BYTES >> 20} MiB")
+        with self._reading():
+            if safe:
+                check_unpacked_size(self.label, self._zip, len(self.content))
             if (member := self._zip.testzip()) is not None:
                 raise zipfile.BadZipFile(f"{member} fails its checksum")
-        except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"{self.label} is truncated or damaged, or wasn't a zip-file at all ({error})") from None
-
-    def _read_manifest(self) -> dict[str, Any]:
-        if MANIFEST not in self._zip.namelist():
+        if not ours:
             raise ValueError(
                 f"{self.label} was not saved by sb3_softrl: it has no {MANIFEST}. Load it with the class that saved "
                 "it, or take its weights with model.set_parameters(path)."
             )
-        if self._zip.getinfo(MANIFEST).file_size > MAX_MANIFEST_BYTES:
-            raise ValueError(f"{self.label} has a {MANIFEST} of over {MAX_MANIFEST_BYTES >> 20} MiB")
-        manifest = json.loads(self._zip.read(MANIFEST))
+        self.manifest = self._read_manifest()
+        with self._reading(KeyError, TypeError):
+            if safe and array_bytes(self.manifest) > MAX_ARRAY_BYTES:
+                raise LimitError(self.label, f"the arrays in its {MANIFEST} take over {MAX_ARRAY_BYTES >> 20} MiB")
+
+    @contextmanager
+    def _reading(self, *also: type[Exception]) -> Iterator[None]:
+        damage: tuple[type[Exception], ...] = (*DAMAGE, *also)
+        try:
+            yield
+        except LimitError:
+            raise
+        except damage as error:
+            raise ValueError(f"{self.label} is truncated or damaged, or wasn't a zip-file at all ({error})") from None
+
+    def _read_manifest(self) -> dict[str, Any]:
+        with self._reading():
+            manifest = json.loads(self._zip.read(MANIFEST))
         found = manifest.get("format_version") if isinstance(manifest, dict) else None
         if isinstance(found, int) and found > FORMAT_VERSION:
             raise ValueError(
@@ -137,7 +160,7 @@ class Archive:
         layout = {"format_version": int, "algorithm": str, "class": str, "bases": list, "pickled": dict}
         for key, kind in {**layout, **dict.fromkeys(_SECTIONS, dict)}.items():
             if found is None or not isinstance(manifest.get(key), kind):
-                raise zipfile.BadZipFile(f"{MANIFEST} has no valid {key!r}")
+                raise ValueError(f"{self.label} is truncated or damaged: {MANIFEST} has no valid {key!r}")
         return manifest
 
     def read(self, member: str) -> bytes | None:
@@ -152,6 +175,14 @@ class Archive:
                     attributes[name] = None if name in replaced else decode(data)
                 except Exception as error:
                     raise ValueError(f"{self.label}: {name} in {MANIFEST} is not a stock value ({error!r})") from None
+        return attributes
+
+    def with_classes(self, trusted: Sequence[type]) -> dict[str, Any]:
+        """Those of the pickled attributes that are plain but for ``trusted`` classes."""
+        attributes = {}
+        for name in self.manifest["pickled"]:
+            with suppress(Exception):  # It then stays among those that only a pickle holds, and is refused by name.
+                attributes[name] = decode(self.manifest["with_classes"][name], trusted)
         return attributes
 
     def unpickle(self, names: Collection[str]) -> dict[str, Any]:
@@ -169,5 +200,6 @@ class Archive:
 
     def weights(self, device: th.device) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state dicts and the loose tensors, through PyTorch's ``weights_only`` reader."""
-        _, params, tensors = load_from_zip_file(io.BytesIO(self.content), load_data=False, device=device)
+        with self._reading(pickle.UnpicklingError, KeyError, IndexError, TypeError):
+            _, params, tensors = load_from_zip_file(io.BytesIO(self.content), load_data=False, device=device)
         return params, tensors or {}

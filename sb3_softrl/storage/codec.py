@@ -6,7 +6,7 @@ A value that JSON has no form for becomes an object whose ``"$"`` entry names it
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path, PurePath
@@ -58,27 +58,34 @@ def _name_of(kind: type) -> str:
     return next((name for name, stock in _classes().items() if stock is kind), "")
 
 
-def encode(value: Any, field: str) -> Any:
-    """``value`` as JSON data. ``field`` names it in a :class:`NotPlainError`."""
+def path_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def encode(value: Any, field: str, any_class: bool = False) -> Any:
+    """``value`` as JSON data. ``field`` names it in a :class:`NotPlainError`.
+
+    :param any_class: Write a class that is not stock as its path, for a reader that has been told to trust it.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
         return value if math.isfinite(value) else {"$": "float", "value": str(value)}
     if kind in (list, tuple, deque):
-        items = [encode(item, f"{field}[{index}]") for index, item in enumerate(value)]
+        items = [encode(item, f"{field}[{index}]", any_class) for index, item in enumerate(value)]
         if kind is deque:
             return {"$": "deque", "items": items, "maxlen": value.maxlen}
         return items if kind is list else {"$": "tuple", "items": items}
     if kind in (dict, OrderedDict):
-        entries = {key: encode(item, f"{field}[{key!r}]") for key, item in value.items()}
+        entries = {key: encode(item, f"{field}[{key!r}]", any_class) for key, item in value.items()}
         if all(type(key) is str and key != "$" for key in entries):
             return entries
         return {"$": "dict", "items": [[encode(key, f"a key of {field}"), item] for key, item in entries.items()]}
     if (kind is np.ndarray or isinstance(value, np.generic)) and _is_numeric(value.dtype):
         return _encode_array(value)
-    if isinstance(value, type) and _name_of(value):
-        return {"$": "class", "name": _name_of(value)}
+    if isinstance(value, type) and (_name_of(value) or any_class):
+        return {"$": "class", "name": _name_of(value) or path_of(value)}
     if _name_of(kind).startswith(_RECORDS):
         return {"$": "record", "class": _name_of(kind), "attributes": encode(vars(value), field)}
     if (kind.__module__, kind.__name__) == ("rl_zoo3.utils", "SimpleLinearSchedule"):
@@ -120,14 +127,26 @@ def _encode_space(space: Any, field: str) -> dict[str, Any]:
     return {"$": type(space).__name__, **encode(arguments[type(space)](), field)}
 
 
-def decode(data: Any) -> Any:
-    """Undo :func:`encode`. Data that it did not write raises ``KeyError``, ``TypeError`` or ``ValueError``."""
+def decode(data: Any, trusted: Sequence[type] = ()) -> Any:
+    """Undo :func:`encode`. Data that it did not write, and a class that is neither stock nor ``trusted``, raise."""
     if isinstance(data, list):
-        return [decode(item) for item in data]
+        return [decode(item, trusted) for item in data]
     if not isinstance(data, dict):
         return data
-    entries = {key: decode(item) for key, item in data.items() if key != "$"}
+    if data.get("$") == "class":
+        return ({path_of(cls): cls for cls in trusted} | _classes())[data["name"]]
+    entries = {key: decode(item, trusted) for key, item in data.items() if key != "$"}
     return _DECODERS[data["$"]](entries) if "$" in data else entries
+
+
+def array_bytes(data: Any) -> int:
+    """The memory that the arrays in JSON data will take. An array of equal items is written as one of them."""
+    if isinstance(data, dict) and data.get("$") in ("array", "scalar"):
+        if not all(type(side) is int for side in data["shape"]) or len(data["shape"]) > 64:
+            raise TypeError("an array without a shape")
+        return abs(math.prod(data["shape"])) * np.dtype(data["dtype"]).itemsize + array_bytes(data["items"])
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return sum(array_bytes(item) for item in items if isinstance(item, dict | list))
 
 
 def _decode_array(entries: dict[str, Any]) -> np.ndarray:
@@ -160,7 +179,6 @@ _DECODERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "dict": lambda entries: dict(entries["items"]),
     "array": _decode_array,
     "scalar": lambda entries: _decode_array(entries)[()],
-    "class": lambda entries: _classes()[entries["name"]],
     "record": _decode_record,
     "TrainFreq": lambda entries: TrainFreq(entries["frequency"], TrainFrequencyUnit(entries["unit"])),
     "path": lambda entries: Path(entries["value"]),

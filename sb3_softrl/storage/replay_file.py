@@ -1,12 +1,15 @@
 """A replay buffer's file: SB3's pickle, without the rows that were never filled."""
 
+import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 from sb3_softrl.common.observations import arrays_of
+from sb3_softrl.storage.archive import PathOrFile, existing_file
 
 
 def write_buffer(buffer: ReplayBuffer, file: Any) -> None:
@@ -16,7 +19,10 @@ def write_buffer(buffer: ReplayBuffer, file: Any) -> None:
 
     def is_unused(rest: np.ndarray) -> bool:
         """A subclass may keep something of its own in the later rows."""
-        return type(buffer) in (ReplayBuffer, DictReplayBuffer) or not rest.ravel().view(np.uint8).any()
+        return (
+            getattr(buffer, "plain", type(buffer)) in (ReplayBuffer, DictReplayBuffer)
+            or not rest.ravel().view(np.uint8).any()
+        )
 
     trimmed = {
         id(array)
@@ -34,3 +40,19 @@ def write_buffer(buffer: ReplayBuffer, file: Any) -> None:
             return np.zeros, (value.shape, value.dtype), None, None, iter([(slice(used), value[:used])])
 
     Pickler(file, protocol=5).dump(buffer)
+
+
+def read_buffer(path: PathOrFile, model: Any, load: Callable[[Any], None]) -> None:
+    """Have SB3's ``load`` replace the model's buffer. If the file is not a buffer for it, the present one stays."""
+    source = existing_file(path, ".pkl") if isinstance(path, str | os.PathLike) else path
+    present = model.replay_buffer
+    try:
+        load(source)
+        for name in ("observation_space", "action_space", "n_envs"):
+            if (found := getattr(model.replay_buffer, name)) != getattr(model, name):
+                raise ValueError(f"{source} has {name}={found}, but the model has {getattr(model, name)}")
+    except BaseException as error:
+        model.replay_buffer = present
+        if isinstance(error, pickle.UnpicklingError | EOFError | AssertionError):
+            raise ValueError(f"{source} is truncated, or is not a replay buffer for this model ({error})") from None
+        raise

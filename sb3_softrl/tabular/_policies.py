@@ -17,7 +17,7 @@ class Model(Protocol):
     def action_probabilities(self, observation: Any, action_masks: Any = None) -> np.ndarray: ...
 
 
-Prior: TypeAlias = Literal["uniform"] | ArrayLike | Model | None
+PriorLike: TypeAlias = Literal["uniform"] | ArrayLike | Model | None
 
 
 def table_shape(mdp: TabularMDP) -> tuple[int, int]:
@@ -44,7 +44,7 @@ def tabulate(mdp: TabularMDP, model: Model, observations: Any = None, masks: np.
     return table
 
 
-def as_log_prior(mdp: TabularMDP, prior: Prior) -> np.ndarray | None:
+def as_log_prior(mdp: TabularMDP, prior: PriorLike) -> np.ndarray | None:
     """(S, A), with ``-inf`` at forbidden actions; ``None`` stays the counting measure.
 
     It is column-major, like the action values that it is combined with, which speeds up reductions over actions.

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from sb3_softrl.tabular._chains import ConvergenceError, accumulate, reachable, state_chain
 from sb3_softrl.tabular._checks import check_gamma, check_non_negative
-from sb3_softrl.tabular._policies import Model, Prior, as_log_prior, as_policy, divergence
+from sb3_softrl.tabular._policies import Model, PriorLike, as_log_prior, as_policy, divergence
 from sb3_softrl.tabular.mdp import TabularMDP
 from sb3_softrl.tabular.planning import Plan, action_values
 
@@ -15,7 +15,7 @@ def soft_policy_evaluation(
     policy: ArrayLike | Model,
     gamma: float = 0.99,
     temperature: float = 1.0,
-    prior: Prior = None,
+    prior: PriorLike = None,
     horizon: int | None = None,
 ) -> Plan:
     """The soft values of any policy: ``V = E_π[Q − τ·log(π/prior)]`` with ``Q = r + γ·E V'``.

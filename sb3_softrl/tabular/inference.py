@@ -7,7 +7,7 @@ from scipy.special import logsumexp, softmax
 
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.tabular._checks import check_count, check_positive
-from sb3_softrl.tabular._policies import Prior, as_log_prior, safe_log
+from sb3_softrl.tabular._policies import PriorLike, as_log_prior, safe_log
 from sb3_softrl.tabular._segments import segment_logsumexp
 from sb3_softrl.tabular.mdp import TabularMDP
 from sb3_softrl.tabular.sampling import Trajectories, roll_out
@@ -56,7 +56,7 @@ class Posterior:
         return roll_out(self.mdp, self.marginals[0], self.policy, n, seed, luck)
 
 
-def infer(mdp: TabularMDP, horizon: int, temperature: float = 1.0, prior: Prior = "uniform") -> Posterior:
+def infer(mdp: TabularMDP, horizon: int, temperature: float = 1.0, prior: PriorLike = "uniform") -> Posterior:
     """Condition on ``Oₜ = 1`` at every step, where ``p(Oₜ = 1 | s, a, s') ∝ exp(r/τ)``.
 
     The posterior is optimistic: its backup is ``Q = τ·log E exp((r + V')/τ)``, as if the agent chose its luck. For a

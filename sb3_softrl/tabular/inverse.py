@@ -19,7 +19,7 @@ from sb3_softrl.tabular._checks import (
     check_non_negative,
     check_positive,
 )
-from sb3_softrl.tabular._policies import Prior, as_log_prior
+from sb3_softrl.tabular._policies import PriorLike, as_log_prior
 from sb3_softrl.tabular.mdp import TabularMDP
 from sb3_softrl.tabular.planning import Plan, Planner
 
@@ -48,7 +48,7 @@ def fit_reward(
     gamma: float = 0.99,
     *,
     temperature: float = 1.0,
-    prior: Prior = None,
+    prior: PriorLike = None,
     horizon: int | None = None,
     l2: float = 0.01,
     tolerance: float = 1e-5,

@@ -8,7 +8,7 @@ from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.tabular import _chains
 from sb3_softrl.tabular._chains import ConvergenceError, accumulate, reachable, state_chain
 from sb3_softrl.tabular._checks import check_count, check_gamma, check_non_negative
-from sb3_softrl.tabular._policies import Prior, as_log_prior
+from sb3_softrl.tabular._policies import PriorLike, as_log_prior
 from sb3_softrl.tabular.mdp import TabularMDP
 
 # At τ = 0, action values this close, relative to their size, are equal but for rounding.
@@ -40,7 +40,7 @@ def soft_value_iteration(
     mdp: TabularMDP,
     gamma: float = 0.99,
     temperature: float = 1.0,
-    prior: Prior = None,
+    prior: PriorLike = None,
     horizon: int | None = None,
     *,
     tolerance: float = _chains.TOLERANCE,

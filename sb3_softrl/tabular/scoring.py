@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
+from sb3_softrl.estimators.soft_maximum import soft_logits
 from sb3_softrl.tabular._policies import (
     Model,
-    Prior,
+    PriorLike,
     as_log_prior,
     as_policy,
     divergence,
@@ -56,7 +57,7 @@ def score_model(
     *,
     gamma: float | None = None,
     temperature: float | None = None,
-    prior: Prior | Literal["model"] = "model",
+    prior: PriorLike | Literal["model"] = "model",
     horizon: int | None = None,
     observations: Any = None,
     action_masks: ArrayLike | None = None,
@@ -145,7 +146,7 @@ def _kl(
     if temperature == 0:
         log_optimal = safe_log(optimum.policy)
     else:  # From the advantages, because π* itself rounds to 0 when τ is small.
-        log_optimal = log_softmax(optimum.advantage / temperature + (0 if log_prior is None else log_prior), axis=-1)
+        log_optimal = log_softmax(soft_logits(optimum.advantage, temperature, log_prior), axis=-1)
     taken = (policy > 0) & ~mdp.terminal[:, None]
     log_ratio = np.subtract(safe_log(policy), log_optimal, np.zeros(log_optimal.shape), where=taken)
     return np.maximum((policy * log_ratio).sum(axis=-1), 0)

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import SoftQL
 from sb3_softrl.envs import FourGoals
+from sb3_softrl.policies.particles import draw
 from tests.support import BOX, IMAGE, Bandit, Each, Noise, env_for, log_rows, observations, small, weights
 
 STATE = np.zeros(1, np.float32)
@@ -90,8 +91,8 @@ def test_the_value_of_a_trained_network_matches_numerical_integration(dimensions
 
 @pytest.mark.parametrize("dimensions", [1, 2])
 def test_the_integral_behind_the_targets_is_unbiased_with_few_particles(dimensions):
-    engine = with_known_q(two_peaks, dimensions)._refresh_engine()
-    particles = engine.particles(np.zeros((20_000, 1), np.float32), 5, np.random.default_rng(0), target=True)
+    policy = with_known_q(two_peaks, dimensions).policy
+    particles = draw(policy, th.zeros(20_000, 1), 5, np.random.default_rng(0), target=True)
     estimates = np.exp(particles.value(0.5) / 0.5)
     error = estimates.std() / np.sqrt(len(estimates))
     assert error < 0.01 * estimates.mean()

@@ -7,7 +7,8 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sb3_softrl.engines.interface import Batch, Surrogate
+from sb3_softrl.base import RolloutBatch
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from tests.support import BOX, IMAGE, Noise, observations, small, weights
 
 _WIDTHS = st.lists(st.integers(1, 9), max_size=3)
@@ -78,7 +79,9 @@ def test_actor_critics_agree(seed, size, observation_space, actions, kwargs, obj
     old = params + rng.normal(0, 0.2, params.shape).astype(np.float32)
     taken = ours.family.sample(old, rng)
     noise, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
-    batch = Batch(states, taken, masks, old, ours.family.log_prob(old, taken), values + noise / 3, advantages, returns)
+    batch = RolloutBatch(
+        states, taken, masks, old, ours.family.log_prob(old, taken), values + noise / 3, advantages, returns
+    )
     assert_close(*(engine.actor_gradient(objective._replace(value_weight=0), batch) for engine in (ours, reference)))
     vector = rng.normal(size=ours.actor_weights().shape).astype(np.float32) / 3
     assert_close(ours.fisher(batch)(vector), reference.fisher(batch)(vector))
@@ -86,7 +89,7 @@ def test_actor_critics_agree(seed, size, observation_space, actions, kwargs, obj
     for step in range(4):
         if step == 2:  # The critic alone, so that its step count runs ahead of the actor's.
             assert_close(ours.fit_values(batch), reference.fit_values(batch))
-        assert_close(ours.descend(objective, batch), reference.descend(objective, batch))
+        assert_close(*([*engine.descend(objective, batch).values()] for engine in (ours, reference)))
         if objective.value_weight:
             assert_close(*(gradients(model.policy.parameters()) for model in models))
         assert_close(*map(weights, models))
@@ -106,8 +109,12 @@ def test_q_networks_agree(seed, size, observation_space, kwargs, max_grad_norm, 
     rng, states = np.random.default_rng(seed), observations(models[0], size)
     for _ in range(4):
         batch = rng.integers(3, size=size), rng.normal(size=size).astype(np.float32)
-        included = rng.random(size) < 0.7 if partial else None
-        assert_close(*(engine.regress(states, *batch, included, max_grad_norm) for engine in engines))
+        shares = np.maximum(rng.normal(1, 1, size), 0).astype(np.float32) if partial else None
+        errors = engines[1].q_values(states)[np.arange(size), batch[0]] - batch[1]
+        for engine in engines:
+            loss, found = engine.regress(states, *batch, shares, max_grad_norm)
+            assert_close(found, errors)
+            assert_close(loss, np.mean(errors**2 * (shares if partial else 1)))
         assert_close(*(gradients(model.q_net.parameters()) for model in models))
         for engine in engines:
             engine.update_target(0.3)

@@ -1,4 +1,4 @@
-"""The engines that run any policy, on any device, through PyTorch."""
+"""An actor and a critic through PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +13,12 @@ from stable_baselines3.common.distributions import (
     StateDependentNoiseDistribution,
 )
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.utils import get_parameters_by_name, polyak_update
 
 from sb3_softrl.common.errors import require_finite
-from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows, start_of
-from sb3_softrl.engines.interface import MAX_LOG_RATIO, Batch, Engine, Losses, PolicyEngine, QEngine, Surrogate
+from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.engines.autograd.networks import AutogradEngine
+from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
+from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies import torch_distributions
 from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
@@ -25,56 +26,6 @@ from sb3_softrl.policies.distributions import FORBIDDEN, Family
 _PIECE = 2**21
 _PLAIN_HEADS = (CategoricalDistribution, DiagGaussianDistribution, SquashedDiagGaussianDistribution)
 _POLICY_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
-
-
-class AutogradEngine(Engine):
-    """What every autograd engine needs: tensors on the policy's device, and a guarded optimizer step."""
-
-    name = "autograd"
-
-    def __init__(self, policy: Any, observation_space: spaces.Space) -> None:
-        self._policy = policy
-        self._device = policy.device
-        self._start = start_of(observation_space)
-
-    def serves(self, policy: object) -> bool:
-        return self._policy.device == self._device and policy is self._policy
-
-    def _tensor(self, array: np.ndarray) -> th.Tensor:
-        # A copy is always aligned alike, and BLAS rounds by alignment: a view would make runs irreproducible.
-        return th.tensor(np.ascontiguousarray(array), device=self._device)
-
-    def _inputs(self, observations: Observations, training: bool) -> Any:
-        if self._policy.training != training:
-            self._policy.set_training_mode(training)
-        if self._start is not None:
-            observations = map_arrays(np.subtract, observations, self._start)
-        return map_arrays(self._tensor, observations)
-
-    def _step(self, loss: th.Tensor, max_grad_norm: float, spared: Sequence[th.Tensor] = ()) -> None:
-        require_finite("loss", loss.item())
-        optimizer = self._policy.optimizer
-        optimizer.zero_grad()
-        if not loss.requires_grad:
-            return
-        loss.backward()
-        for parameter in spared:
-            parameter.grad = None
-        trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = th.nn.utils.get_total_norm([p.grad for p in trained])
-        require_finite("gradient", norm.item())
-        if norm > max_grad_norm:
-            th.nn.utils.clip_grads_with_norm_(trained, max_grad_norm, norm)
-        # On the CPU, Adam defaults to a slow loop. The flag is set for this step only, so it is never saved.
-        fusable = type(optimizer) is th.optim.Adam and self._device.type == "cpu"
-        groups = [g for g in optimizer.param_groups if fusable and g["fused"] is None and g["foreach"] is None]
-        try:
-            for group in groups:
-                group["fused"] = True
-            optimizer.step()
-        finally:
-            for group in groups:
-                group["fused"] = None
 
 
 def _pieces(observations: Observations) -> list[slice]:
@@ -125,11 +76,11 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         return self._masked(params, masks), values
 
     def _masked(self, params: Any, masks: np.ndarray | None) -> Any:
-        return params if params is None or masks is None else th.where(self._tensor(masks), params, FORBIDDEN)
+        return params if params is None or masks is None else th.where(self.tensor(masks), params, FORBIDDEN)
 
-    def _evaluate_actions(self, inputs: Any, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
+    def _evaluate_actions(self, inputs: Any, batch: RolloutBatch) -> tuple[th.Tensor, th.Tensor]:
         """The params and the values, from the method through which SB3 trains a policy."""
-        actions = self._tensor(batch.actions)
+        actions = self.tensor(batch.actions)
         self._policy.action_dist.distribution = None
         values, _, _ = self._policy.evaluate_actions(inputs, actions if actions.ndim == 1 else actions.float())
         return self._masked(self._last_params("evaluate_actions"), batch.masks), values.flatten()
@@ -155,7 +106,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
     def _evaluate(self, observations: Observations, masks: np.ndarray | None, actor: bool, critic: bool) -> list[Any]:
         pieces = [
             self._forward(
-                self._inputs(select_rows(observations, piece), training=False),
+                self.inputs(select_rows(observations, piece), training=False),
                 None if masks is None else masks[piece],
                 actor,
                 critic,
@@ -178,46 +129,24 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         if not isinstance(self._policy.action_dist, StateDependentNoiseDistribution):
             return self.family.sample(self.params(observations, masks), rng)
         with th.no_grad():
-            sde = self._policy.get_distribution(self._inputs(observations, training=False))
+            sde = self._policy.get_distribution(self.inputs(observations, training=False))
             return (sde.distribution.mean + sde.get_noise(sde._latent_sde)).cpu().numpy()
 
-    def _loss(self, objective: Surrogate, batch: Batch, training: bool) -> tuple[th.Tensor, Losses] | None:
-        inputs = self._inputs(batch.observations, training)
-        critic = objective.value_weight > 0
+    def _loss(
+        self, objective: Surrogate, batch: RolloutBatch, training: bool, loss: PolicyLoss | None = None
+    ) -> tuple[th.Tensor, Losses] | None:
+        inputs = self.inputs(batch.observations, training)
         if self._own_evaluation:
             params, values = self._evaluate_actions(inputs, batch)
         else:
-            params, values = self._forward(inputs, batch.masks, actor=True, critic=critic)
-        log_probs = torch_distributions.log_prob(self.family, params, self._tensor(batch.actions))
-        log_ratio = (log_probs - self._tensor(batch.old_log_probs)).clamp(max=MAX_LOG_RATIO)
-        ratio = log_ratio.exp()
-        if objective.max_kl is not None and (ratio - 1 - log_ratio).mean() > objective.max_kl:
-            return None
-        advantages = self._tensor(batch.advantages)
-        gains = ratio * advantages
-        if objective.clip_range is not None:
-            gains = th.min(gains, ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range) * advantages)
-        loss = policy_loss = -gains.sum()
-        if objective.kl_weight:
-            kl = torch_distributions.kl(self.family, self._tensor(batch.old_params), params)
-            loss = loss + objective.kl_weight * kl.sum()
-        if objective.entropy_weight:
-            loss = loss - objective.entropy_weight * torch_distributions.entropy(self.family, params).sum()
-        value_loss = loss.new_zeros(())
-        if critic:
-            if objective.value_clip_range is not None:
-                old = self._tensor(batch.old_values)
-                values = old + (values - old).clamp(-objective.value_clip_range, objective.value_clip_range)
-            value_loss = th.nn.functional.mse_loss(values, self._tensor(batch.returns), reduction="sum")
-            loss = loss + objective.value_weight * value_loss
-        divisor = objective.divisor or batch.size
-        return loss / divisor, Losses(policy_loss.item() / divisor, value_loss.item() / divisor)
+            params, values = self._forward(inputs, batch.masks, actor=True, critic=bool(loss or objective.value_weight))
+        return self._loss_at(params, values, objective, batch, loss)
 
-    def descend(self, objective: Surrogate, batch: Batch) -> Losses | None:
-        result = self._loss(objective, batch, training=True)
+    def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
+        result = self._loss(objective, batch, True, loss)
         if result is None:
             return None
-        self._step(result[0], objective.max_grad_norm)
+        self.step(result[0], objective.max_grad_norm)
         return result[1]
 
     # The methods below serve a trust region. They stay in evaluation mode, because dropout or a change in
@@ -228,7 +157,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         if self._actor is None:
             self._trainable = self._trainable_ids()
             trainable = [parameter for parameter in self._policy.parameters() if parameter.requires_grad]
-            params, _ = self._forward(self._inputs(self._sample, training=False), None, actor=True, critic=False)
+            params, _ = self._forward(self.inputs(self._sample, training=False), None, actor=True, critic=False)
             if not params.requires_grad:
                 self._actor = []
                 return self._actor
@@ -236,11 +165,11 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
             self._actor = [parameter for parameter, grad in zip(trainable, reached, strict=True) if grad is not None]
         return self._actor
 
-    def fit_values(self, batch: Batch) -> float:
+    def fit_values(self, batch: RolloutBatch) -> float:
         spared = self._actor_parameters()
-        _, values = self._forward(self._inputs(batch.observations, training=False), None, actor=False, critic=True)
-        loss = th.nn.functional.mse_loss(values, self._tensor(batch.returns))
-        self._step(loss, np.inf, spared)
+        _, values = self._forward(self.inputs(batch.observations, training=False), None, actor=False, critic=True)
+        loss = th.nn.functional.mse_loss(values, self.tensor(batch.returns))
+        self.step(loss, np.inf, spared)
         return loss.item()
 
     def actor_weights(self) -> np.ndarray:
@@ -251,10 +180,10 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
     def set_actor_weights(self, weights: np.ndarray) -> None:
         actor = self._actor_parameters()
         with th.no_grad():
-            for parameter, part in zip(actor, self._tensor(weights).split([p.numel() for p in actor]), strict=True):
+            for parameter, part in zip(actor, self.tensor(weights).split([p.numel() for p in actor]), strict=True):
                 parameter.copy_(part.view_as(parameter))
 
-    def actor_gradient(self, objective: Surrogate, batch: Batch) -> np.ndarray:
+    def actor_gradient(self, objective: Surrogate, batch: RolloutBatch) -> np.ndarray:
         actor = self._actor_parameters()
         objective = objective._replace(divisor=objective.divisor or batch.size)
         gradient = np.zeros_like(self.actor_weights())
@@ -264,46 +193,17 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
             gradient += _flatten(th.autograd.grad(loss, actor)).cpu().numpy()
         return gradient
 
-    def fisher(self, batch: Batch) -> Callable[[np.ndarray], np.ndarray]:
+    def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:
         actor = self._actor_parameters()
-        params, _ = self._forward(self._inputs(batch.observations, False), batch.masks, actor=True, critic=False)
+        params, _ = self._forward(self.inputs(batch.observations, False), batch.masks, actor=True, critic=False)
         kl = torch_distributions.kl(self.family, params.detach(), params).mean()
         slope = _flatten(th.autograd.grad(kl, actor, create_graph=True))
 
         def product(vector: np.ndarray) -> np.ndarray:
-            curvature = th.autograd.grad(slope, actor, self._tensor(vector), retain_graph=True, materialize_grads=True)
+            curvature = th.autograd.grad(slope, actor, self.tensor(vector), retain_graph=True, materialize_grads=True)
             return _flatten(curvature).cpu().numpy()
 
         return product
-
-
-class AutogradQEngine(AutogradEngine, QEngine):
-    @th.no_grad()
-    def q_values(self, observations: Observations, target: bool = False) -> np.ndarray:
-        network = self._policy.q_net_target if target else self._policy.q_net
-        # The target network is always in evaluation mode, so it need not switch the policy's.
-        return network(self._inputs(observations, training=target and self._policy.training)).cpu().numpy()
-
-    def regress(
-        self,
-        observations: Observations,
-        actions: np.ndarray,
-        targets: np.ndarray,
-        included: np.ndarray | None,
-        max_grad_norm: float,
-    ) -> float:
-        q = self._policy.q_net(self._inputs(observations, training=True))
-        errors = q.gather(1, self._tensor(actions)[:, None])[:, 0] - self._tensor(targets)
-        if included is not None:
-            errors = errors * self._tensor(included)
-        loss = errors.square().mean()
-        self._step(loss, max_grad_norm)
-        return loss.item()
-
-    def update_target(self, rate: float) -> None:
-        network, target = self._policy.q_net, self._policy.q_net_target
-        polyak_update(network.parameters(), target.parameters(), rate)
-        polyak_update(get_parameters_by_name(network, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)
 
 
 def _overrides(policy: ActorCriticPolicy, method: str) -> bool:

@@ -19,6 +19,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
+from sb3_softrl.engines.updates import refuse_bad_step
+
 _MODULES = (ActorCriticPolicy, DQNPolicy, QNetwork, MlpExtractor, FlattenExtractor)
 _LAYERS = (nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU)
 _DISTRIBUTIONS = (CategoricalDistribution, DiagGaussianDistribution, SquashedDiagGaussianDistribution)
@@ -66,7 +68,12 @@ def _network_obstacle(policy: Any) -> str | None:
             return f"a method of its {type(module).__name__} has been replaced"
     if not all(map(_is_plain, stacks(policy))):
         return "the network is not a stack of Linear layers with one kind of activation between them"
-    if any(_hooks(policy)) or any(any(_TENSOR_FLAGS(parameter)[1:]) for parameter in policy.parameters()):
+    before_step = set(policy.optimizer._optimizer_step_pre_hooks.values()) - {refuse_bad_step}
+    if (
+        before_step
+        or any(_hooks(policy))
+        or any(any(_TENSOR_FLAGS(parameter)[1:]) for parameter in policy.parameters())
+    ):
         return "the network or its optimizer has a hook"
     for parameter in policy.parameters():
         if parameter.device.type != "cpu" or parameter.dtype != th.float32:
@@ -103,14 +110,13 @@ def _hooks(policy: Any) -> list[dict]:
     return [
         *(getattr(module, name) for module in policy.modules() for name in _MODULE_HOOKS),
         *(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS),
-        policy.optimizer._optimizer_step_pre_hooks,
         policy.optimizer._optimizer_step_post_hooks,
         torch_optimizer._global_optimizer_pre_hooks,
         torch_optimizer._global_optimizer_post_hooks,
     ]
 
 
-class Snapshot:
+class Fingerprint:
     """What :func:`obstacle` looked at, and where the weights lie, in a form that takes microseconds to compare."""
 
     def __init__(self, policy: Any) -> None:
@@ -123,6 +129,7 @@ class Snapshot:
         # Live views: they show later changes to the containers.
         self._members: list[Iterable[Any]] = [
             *(table.values() for table in (*tables, optimizer.state, *optimizer.state.values())),
+            optimizer._optimizer_step_pre_hooks.values(),
             optimizer.param_groups,
             optimizer.param_groups[0]["params"],
         ]

@@ -1,8 +1,9 @@
 """Torch parameters and Adam's state as views of flat NumPy vectors, so that both libraries see one memory."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -69,6 +70,7 @@ class FlatAdam:
             state = optimizer.state[parameter]
             for key, view in (("step", self._steps[index, ...]), ("exp_avg", mean), ("exp_avg_sq", square)):
                 state[key] = _adopt(view, state.get(key))
+        self._gradients = [parameter.grad for parameter in weights.parameters]
         # For each run of networks: its gradient, its step counts, and the arguments of torch's kernel.
         self._runs = {
             (first, last): self._describe(boundaries[first], boundaries[last + 1])
@@ -81,6 +83,26 @@ class FlatAdam:
         vectors = (self._weights.data, self.gradient, self._mean, self._square)
         tensors = [[th.from_numpy(vector[span])] for vector in vectors]
         return self.gradient[span], self._steps[first:stop], [*tensors, [], [th.from_numpy(self._steps[first, ...])]]
+
+    def span(self, network: int) -> slice:
+        return self._weights.span(self._boundaries[network], self._boundaries[network + 1])
+
+    @contextmanager
+    def taking_gradients(self) -> Iterator[tuple[np.ndarray, set[int]]]:
+        """Around ``backward()``. Yields a vector to add gradients to, and a set for the networks that get any.
+
+        A loss may also read the weights themselves, as a penalty on them does. What autograd finds there is added too.
+        """
+        parameters, total, reached = self._weights.parameters, np.zeros_like(self.gradient), set[int]()
+        for parameter in parameters:
+            parameter.grad = None
+        yield total, reached
+        for index, (parameter, view) in enumerate(zip(parameters, self._gradients, strict=True)):
+            if parameter.grad is not None:
+                total[self._weights.span(index, index + 1)] += parameter.grad.numpy().ravel()
+                reached.add(bisect(self._boundaries, index) - 1)
+            parameter.grad = view
+        self.gradient[:] = total
 
     def step(self, first: int, last: int, max_grad_norm: float) -> None:
         """Clip the gradient of networks ``first`` to ``last`` by its joint norm, and update them."""

@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_softrl
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.schedules import parse_schedule
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
@@ -36,7 +37,6 @@ from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, has_manife
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.storage.archive import DAMAGE
 from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer
-from sb3_softrl.storage.saving import SavedAlgorithm
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ def _with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
 
 
 def load_model(saved: SavedModel, device: str = "auto", safe: bool = False) -> BaseAlgorithm:
-    if saved.algo and issubclass(get_algorithm(saved.algo).cls, SavedAlgorithm) and not has_manifest(saved.path):
+    if saved.algo and issubclass(get_algorithm(saved.algo).cls, SoftAlgorithm) and not has_manifest(saved.path):
         raise ExperimentError(f"{saved.path} was not saved by {saved.algo}; give --algo the one that did, such as ppo")
     # SB3's classes don't check whose file they are given, and fail wherever it first differs from their own.
     where = f"{saved.path}, loaded as {saved.algo}" if saved.algo else saved.path

@@ -1,0 +1,541 @@
+"""The base of the Q-learning algorithms: a replay buffer, soft targets, and gradient steps on a loss."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
+
+from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer, train_frequency
+from sb3_softrl.common.atomic import open_for_saving
+from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, select_rows
+from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.engines.interface import QEngine, checked
+from sb3_softrl.engines.selection import q_engine
+from sb3_softrl.estimators.soft_maximum import soft_logits, soft_maximum
+from sb3_softrl.experience import replay
+from sb3_softrl.experience.replay import ReplayBatch, Transitions
+from sb3_softrl.experience.replay_masks import keep_masks, plain_class, write_masks
+from sb3_softrl.experience.rollout_buffers import widen_actions
+from sb3_softrl.experience.stepping import ended, is_passive
+from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.policies.masks import mask_source
+from sb3_softrl.policies.outputs import QOutputs
+from sb3_softrl.policies.priors import PriorArgument
+from sb3_softrl.storage.archive import PathOrFile
+from sb3_softrl.storage.replay_file import read_buffer, write_buffer
+
+SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
+
+# The targets of several gradient steps are computed together, up to about this many numbers of input.
+_TARGET_BLOCK = 2**15
+# The entropy is measured over at most this many steps.
+_RECENT_STEPS = 2048
+
+
+class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
+    """Fits Q for Discrete actions to :meth:`loss` on a replay buffer, and acts by ``π = prior·exp((Q − V)/τ)``.
+
+    The arguments are DQN's for the buffer, the target network and the optimizer, with SoftDQN's defaults, and these:
+
+    :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
+    :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": DQNPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    _action_spaces: ClassVar[tuple[type, ...]] = (spaces.Discrete,)
+    _default_rate = 2e-3
+    _rules = SoftAlgorithm._rules | {
+        "batch_size": integer(1),
+        "buffer_size": integer(1),
+        "gradient_steps": integer(-1),
+        "learning_starts": integer(0),
+        "max_grad_norm": GRADIENT_NORM,
+        "optimize_memory_usage": flag,
+        "target_update_interval": integer(1),
+        "tau": FRACTION,
+        "train_freq": train_frequency,
+    }
+    _built_into = SoftAlgorithm._built_into | dict.fromkeys(
+        ["buffer_size", "optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs"], "replay_buffer"
+    )
+
+    policy: Any
+    action_space: Any
+    replay_buffer: Any
+    train_freq: Any
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str | None,
+        *,
+        learning_rate: Schedulable | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1000,
+        batch_size: int = 64,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 32,
+        gradient_steps: int = 16,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        target_update_interval: int = 500,
+        max_grad_norm: float = 10.0,
+        temperature: Schedulable = 0.3,
+        prior: PriorArgument = None,
+        engine: str = "auto",
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=copy_kwargs("replay_buffer_kwargs", replay_buffer_kwargs),
+            optimize_memory_usage=optimize_memory_usage,
+            temperature=temperature,
+            prior=prior,
+            engine=engine,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            support_multi_env=True,
+            sde_support=False,
+        )
+        self.target_update_interval = target_update_interval
+        self.max_grad_norm = max_grad_norm
+        self._n_calls = 0
+        # The masks of `_last_obs`, while steps are being collected.
+        self._last_masks: np.ndarray | None = None
+        # The Q-values and log prior of the states last acted in, and how many of them no log or update has seen.
+        self._recent: deque[tuple[np.ndarray, np.ndarray | None]] = deque(maxlen=_RECENT_STEPS)
+        self._unlogged_steps = self._untrained_steps = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    # What a subclass writes.
+
+    def loss(self, now: QOutputs, batch: ReplayBatch) -> th.Tensor:
+        """What one gradient step minimises: a tensor with a number for each row, whose mean is taken, or with one.
+
+        Here, and so in SoftDQN, it is the squared error.
+
+        :param now: The Q-network's present outputs, with gradients.
+        :param batch: The steps, as tensors.
+        """
+        return (now.q - batch.targets).square()
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` steps on the loss. Extend it to do something once per update."""
+        buffer = self._begin_update()
+        # The target network stands still meanwhile, so one pass through it serves a block of steps.
+        block = 1
+        if gradient_steps > 1 and replay.is_stock(buffer):
+            row_size = sum(array[0, 0].size for array in arrays_of(buffer.observations))
+            block = max(1, _TARGET_BLOCK // (batch_size * self.n_steps * row_size))
+        loss = 0.0
+        for done in range(0, gradient_steps, block):
+            size = batch_size * min(block, gradient_steps - done)
+            data = self._sample(size)
+            targets = self._targets(data, size)
+            self._check_scale(targets)
+            for start in range(0, size, batch_size):
+                loss += self._descend(data, targets, slice(start, start + batch_size))[0]
+        self._n_updates += gradient_steps
+        self._untrained_steps = 0
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", loss / max(gradient_steps, 1))
+
+    # The parts of an update.
+
+    def _begin_update(self) -> ReplayBuffer:
+        self._refresh()
+        if self.replay_buffer is None or self.replay_buffer.size() == 0:
+            raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
+        self._update_learning_rate(self.policy.optimizer)
+        return self.replay_buffer
+
+    def _sample(self, size: int) -> Transitions:
+        normalizer, rng = self._vec_normalize_env, self._random.train
+        return replay.sample(self.replay_buffer, size, self.n_steps, self.gamma, normalizer, rng)
+
+    @property
+    def _network_temperature(self) -> float:
+        """The τ that turns the network's Q into π."""
+        return self.current_temperature
+
+    def _targets(self, data: Transitions, size: int) -> np.ndarray:
+        """``y = r + γ·V(s')``, from the target network."""
+        q = self._engine.q_values(data.next_observations, target=True)
+        values = soft_maximum(
+            q, self._network_temperature, self._prior.log_probs(data.next_observations, data.next_masks)
+        )
+        return (data.rewards + data.discounts * values).astype(np.float32, copy=False)
+
+    def _descend(self, data: Transitions, targets: np.ndarray, rows: slice) -> tuple[float, np.ndarray]:
+        """One gradient step on some of the rows. Returns its loss, and each row's ``Q(s, a) − target`` before it."""
+        engine, weights = self._engine, None if data.weights is None else data.weights[rows]
+        if type(self).loss is SoftOffPolicyAlgorithm.loss:
+            observations = select_rows(data.observations, rows)
+            return engine.regress(observations, data.actions[rows], targets[rows], weights, self.max_grad_norm)
+        # A loss need not know of weights, so it never sees a row that cannot be used.
+        errors = np.zeros(rows.stop - rows.start, np.float32)
+        usable = np.arange(len(errors)) if weights is None else np.flatnonzero(weights)
+        kept = rows.start + usable
+        here, there = (
+            in_shape_of(self.observation_space, select_rows(one, kept))
+            for one in (data.observations, data.next_observations)
+        )
+        fields = here, data.actions[kept], data.rewards[kept], data.discounts[kept], there, targets[kept]
+        batch = ReplayBatch._make(map_arrays(engine.tensor, field) for field in fields)
+
+        def loss(q_of: Callable[[Observations], th.Tensor]) -> th.Tensor:
+            def outputs(observations: Observations, masks: np.ndarray | None) -> tuple[th.Tensor, th.Tensor | None]:
+                log_prior = self._prior.log_probs(observations, None if masks is None else masks[kept])
+                return q_of(observations), None if log_prior is None else engine.tensor(log_prior)
+
+            sources = partial(outputs, here, data.masks), partial(outputs, there, data.next_masks)
+            now = QOutputs(*sources, batch.actions, self._network_temperature)
+            total = checked(
+                self.loss(now, batch), len(kept), None if weights is None else engine.tensor(weights[usable])
+            )
+            errors[usable] = now.q.detach().cpu().numpy() - targets[kept]
+            return total
+
+        return engine.descend(loss, self.max_grad_norm) if len(kept) else 0.0, errors
+
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            self._engine.update_target(self.tau)
+
+    def _entropy(self, n_steps: int) -> float:
+        """The policy's mean entropy over the last steps."""
+        recent = list(islice(reversed(self._recent), n_steps))
+        q = np.concatenate([values for values, _ in recent])
+        log_prior = None
+        if recent[0][1] is not None:
+            log_prior = np.concatenate([np.zeros_like(one) + (0 if log is None else log) for one, log in recent])
+        return float(self._family.entropy(self._logits(q, log_prior)).mean())
+
+    def dump_logs(self) -> None:
+        """Write the logs."""
+        self.logger.record("train/temperature", self.current_temperature)
+        if self._unlogged_steps:
+            self.logger.record("train/entropy", self._entropy(self._unlogged_steps))
+        self._unlogged_steps = 0
+        super().dump_logs()
+
+    # Set-up and files.
+
+    def _excluded_save_params(self) -> list[str]:
+        passing = ["_family", "_last_masks", "_recent", "_unlogged_steps", "_untrained_steps"]
+        return [*super()._excluded_save_params(), *passing]
+
+    def _size_limits(self) -> dict[str, int]:
+        # The other buffers touch no memory until they are filled.
+        return {
+            **super()._size_limits(),
+            "buffer_size": 10**7 if self.replay_buffer_class is HerReplayBuffer else 10**8,
+        }
+
+    def _check_combinations(self) -> None:
+        super()._check_combinations()
+        if (type(self).loss, type(self).train) == (SoftOffPolicyAlgorithm.loss, SoftOffPolicyAlgorithm.train):
+            raise TypeError(f"{type(self).__name__} must define loss(self, now, batch)")
+        if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
+            pair = self.train_freq.frequency, "episode"
+            raise ValueError(f"train_freq={pair} needs a single env, got {self.n_envs}; give it in steps")
+        if self.optimize_memory_usage and isinstance(self.observation_space, spaces.Dict):
+            raise ValueError("optimize_memory_usage=True does not work with Dict observations")
+        normalizer = self._vec_normalize_env
+        if normalizer is not None and _shapes(normalizer.observation_space) != _shapes(self.observation_space):
+            raise ValueError(
+                "The replay buffer keeps observations as VecNormalize receives them, so no wrapper outside it may "
+                "change their shape. Put VecNormalize outermost, after VecFrameStack or VecTransposeImage."
+            )
+
+    def _build_buffer(self) -> None:
+        stock = DictReplayBuffer if isinstance(self.observation_space, spaces.Dict) else ReplayBuffer
+        self.replay_buffer_class = kind = self.replay_buffer_class or stock
+        if self.replay_buffer is None:
+            kwargs = {**self.replay_buffer_kwargs, "optimize_memory_usage": self.optimize_memory_usage}
+            if issubclass(kind, HerReplayBuffer):
+                if self.env is None:
+                    raise ValueError("You must pass an environment when using `HerReplayBuffer`")
+                kwargs["env"] = self.env
+            # SB3 refuses to mark time limits in a compact buffer, which loses their final observations.
+            # Here they are marked, and left out of the loss.
+            compact = self.optimize_memory_usage and kind is ReplayBuffer
+            kwargs |= {"handle_timeout_termination": False} if compact else {}
+            both: Any = self.observation_space, self.action_space
+            self.replay_buffer = buffer = kind(
+                self.buffer_size, *both, device=self.device, n_envs=self.n_envs, **kwargs
+            )  # type: ignore[misc]
+            if compact:
+                buffer.handle_timeout_termination = self.replay_buffer_kwargs.get("handle_timeout_termination", True)
+            widen_actions(buffer)
+        self._prepare_for_masks()
+
+    def _prepare_for_masks(self) -> None:
+        masked = self._trained_with_masks or (self.env is not None and mask_source(self.env) is not None)
+        keep_masks(self.replay_buffer, self._mask_parts, wanted=masked)
+
+    def _take_assignments(self, changed: set[str]) -> None:
+        super()._take_assignments(changed)
+        if "replay_buffer" in changed and self.replay_buffer is not None:
+            self._prepare_for_masks()
+
+    def _build_engine(self) -> QEngine:
+        if self.n_envs > self.target_update_interval:
+            self._warn_once(
+                f"The number of environments used is greater than target_update_interval ({self.n_envs} against "
+                f"{self.target_update_interval}), so the target network is updated every {self.n_envs} steps."
+            )
+        self._family: Family = discrete_family(self.action_space)
+        return q_engine(self.policy, self.observation_space, self.engine)
+
+    @property
+    def q_net(self) -> QNetwork:
+        """The Q-network."""
+        return self.policy.q_net
+
+    @property
+    def q_net_target(self) -> QNetwork:
+        """The target network."""
+        return self.policy.q_net_target
+
+    def save_replay_buffer(self, path: PathOrFile) -> None:
+        """Pickle the replay buffer. Whatever goes wrong meanwhile, a file already at ``path`` stays whole.
+
+        :param path: A path, to which ``.pkl`` is added if it has no suffix, or an open binary file.
+        """
+        with open_for_saving(path, ".pkl") as file:
+            write_buffer(self.replay_buffer, file)
+
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+        """Replace the replay buffer with a saved one. If that fails, the present one stays. The file is a pickle.
+
+        :param path: What ``save_replay_buffer`` was given.
+        :param truncate_last_traj: With HER, take the episodes in progress as ended.
+        """
+        read_buffer(path, self, partial(super().load_replay_buffer, truncate_last_traj=truncate_last_traj))
+        self._prepare_for_masks()
+
+    # Collecting.
+
+    def learn(
+        self: SelfT,
+        total_timesteps: int = 100_000,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfT:
+        """Train, and return the model.
+
+        :param total_timesteps: Steps to take, over all envs.
+        :param callback: SB3 callbacks.
+        :param log_interval: Episodes between two logs, or ``None`` for no logs.
+        :param tb_log_name: The run's name in TensorBoard; the class's name by default.
+        :param reset_num_timesteps: ``False`` continues the count, and the episodes in progress.
+        :param progress_bar: Show one.
+        """
+        with self._learning(total_timesteps, log_interval) as (budget, interval):
+            name = tb_log_name or type(self).__name__
+            return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        # SB3 resets the action noise, even where the episodes go on.
+        noise = None if reset_num_timesteps or self._last_obs is None else copy.deepcopy(self.action_noise)
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if noise is not None and type(noise) is type(self.action_noise):
+            vars(self.action_noise).update(vars(noise))
+        return result
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Step until it is time to train, with SB3's names in ``locals``."""
+        stepper = self._stepper_for(env)
+        passive = is_passive(callback)
+        in_steps = train_freq.unit == TrainFrequencyUnit.STEP
+        num_collected_steps = num_collected_episodes = 0
+        continue_training = True
+        callback.on_rollout_start()
+        # `learn` and `train` check the engine, so in between only a callback can have changed the policy.
+        if not (passive and self._random.is_installed):
+            self._refresh()
+        action_masks = stepper.masks()
+        holds_masks = keep_masks(replay_buffer, stepper.parts, wanted=stepper.masked)
+        while (num_collected_steps if in_steps else num_collected_episodes) < train_freq.frequency:
+            self._last_masks = action_masks
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            self.num_timesteps += env.num_envs
+            new_obs, rewards, dones, infos = stepper.step(actions, passive)
+            num_collected_steps += 1
+            next_masks = stepper.masks()
+
+            callback.update_locals(locals())
+            continue_training = callback.on_step()
+            if not passive:
+                self._refresh()
+            # The env has moved on whatever the callback says, so the step is kept.
+            self._update_info_buffer(infos, dones)
+            position = replay_buffer.pos
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            if holds_masks:
+                write_masks(replay_buffer, position, buffer_actions, (action_masks, next_masks), dones, infos)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            action_masks = next_masks
+            for idx in ended(dones):
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if action_noise is not None:
+                    action_noise.reset(**({"indices": [idx]} if env.num_envs > 1 else {}))
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+            if not continue_training:
+                break
+        else:
+            callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, bool(continue_training))
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if (
+            plain_class(replay_buffer) is ReplayBuffer
+            and self._vec_normalize_env is None
+            and not self.optimize_memory_usage
+        ):
+            replay.write_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        else:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+
+    # Acting.
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        log_prior = self._prior.log_probs(self._last_obs, self._last_masks)
+        rng = self._random.train
+        if self.num_timesteps < learning_starts:
+            actions = self._any_allowed(log_prior, n_envs, rng)
+        else:
+            q = self._engine.q_values(self._last_obs)
+            self._recent.append((q, log_prior))
+            self._untrained_steps += 1
+            self._unlogged_steps += 1
+            actions = self._explore(q, log_prior, rng)
+        return self._family.to_env(actions), actions
+
+    def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        if deterministic:
+            return super()._choose(observations, masks, deterministic)
+        q, log_prior = self._refresh().q_values(observations), self._prior.log_probs(observations, masks)
+        return self._family.to_env(self._explore(q, log_prior, self._random.predict))
+
+    def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        """Sample π."""
+        temperature = self._network_temperature
+        if temperature > 0:  # The largest of Q/τ + log prior + Gumbel noise is a sample of π.
+            noise = rng.gumbel(scale=temperature, size=q.shape)
+            actions = (q + noise if log_prior is None else q + noise + temperature * log_prior).argmax(axis=1)
+        else:
+            actions = self._family.sample(self._logits(q, log_prior), rng)
+        return actions
+
+    def _any_allowed(self, log_prior: np.ndarray | None, n_rows: int, rng: np.random.Generator) -> np.ndarray:
+        draws = rng.random((n_rows, self.action_space.n))
+        return (draws if log_prior is None else np.where(log_prior > -np.inf, draws, -1)).argmax(axis=1)
+
+    def _logits(self, q: np.ndarray, log_prior: np.ndarray | None) -> np.ndarray:
+        """``log π`` up to a constant."""
+        return np.maximum(soft_logits(q.astype(np.float64), self._network_temperature, log_prior), FORBIDDEN).astype(
+            np.float32
+        )
+
+    def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
+        q = self._refresh().q_values(observations)
+        return self._family, self._logits(q, self._prior.log_probs(observations, masks))
+
+    def q_values(self, observation: Any, action_masks: Any = None) -> np.ndarray:
+        """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``."""
+        observations, masks, batched = self._read_query(observation, action_masks)
+        q = self._refresh().q_values(observations)
+        q = q if masks is None else np.where(masks, q, -np.inf)
+        return q if batched else q[0]
+
+    def soft_value(self, observation: Any, action_masks: Any = None) -> np.ndarray:
+        """``V = τ·log Σₐ prior·exp(Q/τ)``: a scalar, or (n,) for a batch."""
+        observations, masks, batched = self._read_query(observation, action_masks)
+        q = self._refresh().q_values(observations)
+        values = soft_maximum(q, self._network_temperature, self._prior.log_probs(observations, masks))
+        return values if batched else values[0]
+
+
+def _shapes(space: spaces.Space) -> Any:
+    return {key: part.shape for key, part in space.items()} if isinstance(space, spaces.Dict) else space.shape
