@@ -145,7 +145,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
         super().train(gradient_steps, batch_size)
         if self.target_entropy is not None and n_collected:
-            error = (self.target_entropy - self._entropy(n_collected)) / np.log(self.action_space.n)
+            error = (self.target_entropy - self._entropy(n_collected)) / np.log(int(self.action_space.n))
             change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
             self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 

@@ -20,7 +20,7 @@ from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.estimators.importance import effective_sample_size
-from sb3_softrl.experience.replay import Transitions
+from sb3_softrl.experience import replay
 from sb3_softrl.experience.stepping import check_finite
 from sb3_softrl.policies import particles
 from sb3_softrl.policies.distributions import Gaussian
@@ -195,14 +195,14 @@ class SoftQL(SoftOffPolicyAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Take ``gradient_steps`` steps that move Q toward its soft targets, and the proposal toward π."""
-        self._begin_update()
+        buffer = self._begin_update()
         self._inform_policy()
         gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
         policy, rng, temperature = self.policy, self._random.train, self.current_temperature
         losses = np.zeros(2)
         with self._random.installed():
             for _ in range(gradient_steps):
-                data = self._sample(batch_size)
+                data = replay.sample(buffer, batch_size, 1, self.gamma, self._vec_normalize_env, None)
                 # y = r + γ·V(s'), with V = τ·log mean(exp(Q_target/τ)/q) over particles from the proposal q.
                 later = particles.draw(policy, self._inputs(data.next_observations), self.n_particles, rng, target=True)
                 targets = (data.rewards + data.discounts * later.value(temperature)).astype(np.float32)
@@ -220,7 +220,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
         self.logger.record("train/effective_sample_size", effective_sample_size(drawn.weights(temperature)).mean())
 
     def _fit(
-        self, data: Transitions, targets: np.ndarray, drawn: np.ndarray, weights: np.ndarray
+        self, data: replay.Transitions, targets: np.ndarray, drawn: np.ndarray, weights: np.ndarray
     ) -> tuple[float, float]:
         """Take one step on the critics' ``(Q(s, a) − y)²`` and the proposal's ``−Σ weight·log q(particle)``.
 

@@ -38,15 +38,17 @@ def in_shape_of(space: Any, batch: Observations) -> Observations:
 
 
 def network_space(space: Any) -> spaces.Space:
-    """The same space as SB3's networks need it: with every ``start`` at 0, and a scalar Box as a vector of one."""
+    """The same space as SB3's networks need it: in int64 from 0 if discrete, and a scalar Box as a vector of one."""
     if isinstance(space, spaces.Dict):
         parts = [(key, network_space(part)) for key, part in space.items()]
         return space if all(part is space[key] for key, part in parts) else spaces.Dict(parts)
     if isinstance(space, spaces.Box) and not space.shape:
         return spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
-    if not np.any(getattr(space, "start", 0)):
+    if not hasattr(space, "start") or (space.dtype == np.int64 and not np.any(space.start)):
         return space
-    return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else spaces.Discrete(space.n)
+    return (
+        spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else spaces.Discrete(int(space.n))
+    )
 
 
 def for_network(space: Any, batch: Observations) -> Observations:

@@ -83,9 +83,12 @@ def sample(
     n_steps: int,
     gamma: float,
     normalizer: VecNormalize | None,
-    rng: np.random.Generator,
+    rng: np.random.Generator | None,
 ) -> Transitions:
-    """Draw ``size`` runs of ``n_steps`` steps. A custom buffer draws its own, of one step."""
+    """Draw ``size`` runs of ``n_steps`` steps. A custom buffer draws its own, of one step.
+
+    Without ``rng``, they are the ones that SB3's ``sample`` would draw, from NumPy's global generator.
+    """
     if not is_stock(buffer):
         return _sample_custom(buffer, size, gamma, normalizer)
 
@@ -94,7 +97,12 @@ def sample(
     stored = buffer.size() * n_envs
     # With optimize_memory_usage, the newest next observation has overwritten the oldest step's observation.
     skipped = n_envs if buffer.optimize_memory_usage and buffer.full else 0
-    rows = first = (rng.random(size) * (stored - skipped)).astype(np.int64)
+    if rng is None:
+        rows = first = np.random.randint((stored - skipped) // n_envs, size=size) * n_envs + np.random.randint(
+            n_envs, size=size
+        )
+    else:
+        rows = first = (rng.random(size) * (stored - skipped)).astype(np.int64)
     if skipped:
         rows = first = (first + buffer.pos * n_envs + skipped) % capacity
     if n_steps > 1:

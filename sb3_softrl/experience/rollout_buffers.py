@@ -48,7 +48,6 @@ def resize(buffer: RolloutBuffer, size: int) -> None:
 
 
 def widen_actions(buffer: Any) -> None:
-    """A narrow dtype of the action space could hold neither a count from 0 nor a draw before it is squashed."""
-    actions = buffer.actions
-    if actions.dtype.itemsize < 4:
-        buffer.actions = np.zeros(actions.shape, np.float32 if actions.dtype.kind == "f" else np.int32)
+    """In float16, an action would be stored as another than the one that was drawn."""
+    if buffer.actions.dtype == np.float16:
+        buffer.actions = np.zeros(buffer.actions.shape, np.float32)
