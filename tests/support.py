@@ -17,6 +17,8 @@ ALL = [*DISCRETE, "SoftQL"]
 # Every algorithm on every engine that it has.
 EVERY_ENGINE = [(name, "autograd") for name in ALL] + [(name, "numpy") for name in DISCRETE]
 on_every_engine = pytest.mark.parametrize(("name", "engine"), EVERY_ENGINE)
+# For a long run. The engines' steps are compared one by one elsewhere.
+slow_on_autograd = pytest.mark.parametrize("engine", ["numpy", pytest.param("autograd", marks=pytest.mark.slow)])
 
 BOX = spaces.Box(-1, 1, (3,))
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)

@@ -1,5 +1,6 @@
 """Rules for what an argument may be. Each class lists those of its own arguments."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
@@ -107,6 +108,17 @@ def check_device(value: Any) -> th.device:
         return get_device(value)
     except (RuntimeError, TypeError):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or another PyTorch device, got {value!r}") from None
+
+
+def arguments_of(cls: type) -> set[str]:
+    """The names that a constructor takes, following ``**kwargs`` into the bases."""
+    names: set[str] = set()
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        parameters = inspect.signature(base).parameters.values()
+        names |= {parameter.name for parameter in parameters}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return names
 
 
 def attribute_of(argument: str) -> str:

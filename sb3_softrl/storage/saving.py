@@ -1,6 +1,5 @@
 """From a model to its file."""
 
-import inspect
 import io
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_softrl.common.arguments import attribute_of
+from sb3_softrl.common.arguments import arguments_of, attribute_of
 from sb3_softrl.common.atomic import open_for_saving
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.storage.archive import PathOrFile, pack
@@ -28,7 +27,8 @@ def save_model(
     attributes = {name: value for name, value in (vars(model) | state).items() if name not in left_out}
     prior = _pack_prior(attributes) if isinstance(attributes.get("prior"), BaseAlgorithm) else None
     tensors = {name: recursive_getattr(model, name) for name in tensor_names}
-    content = pack(type(model), attributes, _arguments(type(model)), model.get_parameters(), tensors, prior)
+    arguments = set(map(attribute_of, arguments_of(type(model)))) - {"env"}
+    content = pack(type(model), attributes, arguments, model.get_parameters(), tensors, prior)
     with open_for_saving(path, ".zip") as file:
         file.write(content)
 
@@ -43,14 +43,3 @@ def _pack_prior(attributes: dict[str, Any]) -> bytes:
         "normalizer": None if keeps_its_own else describe_normalizer(model.get_vec_normalize_env()),
     }
     return file.getvalue()
-
-
-def _arguments(cls: type) -> set[str]:
-    """The attributes that hold the constructor's arguments, following ``**kwargs`` into the bases."""
-    names: set[str] = set()
-    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
-        parameters = inspect.signature(base).parameters.values()
-        names |= {attribute_of(parameter.name) for parameter in parameters}
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            break
-    return names - {"env"}

@@ -101,7 +101,7 @@ class ShortCorridor(gym.Env):
         return 0, -1.0, self.state == 3, False, {}
 
 
-@pytest.mark.parametrize("start", [0.05, 0.95])
+@pytest.mark.parametrize("start", [0.05, pytest.param(0.95, marks=pytest.mark.slow)])
 def test_it_finds_the_best_coin_for_the_short_corridor(start):
     model = REINFORCE(
         "MlpPolicy",

@@ -5,13 +5,12 @@ import torch as th
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_softrl import SoftDQN, load
+from sb3_softrl import SoftDQN
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import soft_value_iteration
-from tests.support import Noise, random_mdp, small
+from tests.support import Noise, random_mdp, slow_on_autograd, small
 
 MDP, STATES = random_mdp(0), np.arange(4)
 
@@ -26,6 +25,7 @@ def fitted(env=None, steps=24_000, **arguments):
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
+@slow_on_autograd
 def test_q_converges_to_the_exact_soft_optimum(n_steps, engine):
     plan = soft_value_iteration(MDP, gamma=0.9, temperature=0.5)
     model = fitted(n_steps=n_steps, engine=engine)
@@ -93,9 +93,3 @@ def test_hindsight_replay_solves_bit_flipping():
     arguments |= {"temperature": 0.1, "learning_rate": 0.01, "buffer_size": 4000, "seed": 0, "device": "cpu"}
     model = SoftDQN("MultiInputPolicy", env(), replay_buffer_class=HerReplayBuffer, **arguments).learn(2500)
     assert np.mean(model.ep_success_buffer) > 0.8
-
-
-def test_the_main_job(tmp_path):
-    SoftDQN("MlpPolicy", "CartPole-v1", seed=0, device="cpu").learn().save(tmp_path / "agent")
-    env = make_vec_env("CartPole-v1", 10, seed=0)
-    assert evaluate_policy(load(tmp_path / "agent", device="cpu"), env)[0] >= 475

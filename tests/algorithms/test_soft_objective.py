@@ -13,7 +13,7 @@ import sb3_softrl
 from sb3_softrl import load
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
-from tests.support import DISCRETE, ON_POLICY, Bandit, Each, Noise, random_mdp, small
+from tests.support import DISCRETE, ON_POLICY, Bandit, Each, Noise, random_mdp, slow_on_autograd, small
 
 _SETTINGS = {
     "REINFORCE": {"learning_rate": "lin_0.1", "n_steps": 16},
@@ -38,6 +38,7 @@ def two_steps():
 
 
 @pytest.mark.parametrize("name", ON_POLICY)
+@slow_on_autograd
 def test_future_entropy_is_worth_something(name, engine):
     model = tabular(name, two_steps, 24_000, gamma=1.0, temperature=1.0, engine=engine)
     assert model.action_probabilities(0)[0] == pytest.approx(2 / 3, abs=0.04)
@@ -82,6 +83,7 @@ def best_squashed_gaussian(temperature):
 
 
 @pytest.mark.parametrize("name", ON_POLICY)
+@slow_on_autograd
 def test_sigma_settles_on_a_box_bandit(name, engine):
     """With clipping, the reward would saturate while τ·log σ grew for ever."""
     space = spaces.Box(2, 6, (1,))

@@ -219,7 +219,8 @@ def four_goals_value(temperature, gamma):
     return values[30, 30]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_every_goal_is_reached_and_the_value_is_the_exact_one(seed):
     example = runpy.run_path(str(EXAMPLE))
     model = example["train"](SoftQL, seed)

@@ -35,6 +35,10 @@ class Row(NamedTuple):
     n_envs: int = 1
     engine: str = "auto"
 
+    @property
+    def path(self):
+        return "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
+
     def job(self, cls, seed, **extra):
         sizes = {"n_envs": self.n_envs, "warm_up": self.warm_up, "steps": self.steps}
         return {"cls": cls, "env_id": self.env_id, "arguments": self.arguments | extra, "seed": seed, **sizes}
@@ -47,6 +51,7 @@ ROWS = {
     "a2c": Row("SoftPG", "stable_baselines3:A2C", "CartPole-v1", A2C, 400, 30_000, 3.5, n_envs=8),
     "dqn": Row("SoftDQN", "stable_baselines3:DQN", "CartPole-v1", DQN, 400, 20_000, 6),
     "lander": Row("SoftDQN", "stable_baselines3:DQN", "LunarLander-v3", WIDE_DQN, 200, 2000, 2.2),
+    "awr": Row("AWR", "stable_baselines3:PPO", "CartPole-v1", {}, 2048, 8192, 4),
     "autograd": Row("KLPPO", "stable_baselines3:PPO", "CartPole-v1", PPO, 2048, 6144, 1.3, engine="autograd"),
     "cnn": Row("KLPPO", "stable_baselines3:PPO", "images", CNN_PPO, 128, 384, 1.0, engine="autograd"),
 }
@@ -57,9 +62,9 @@ def measure(row, worker, sbx, repeats):
     rates = {"ours": [], "peer": [], "sbx": [], "env": []}
     algorithm = row.peer.split(":")[1]
     for seed in range(repeats):
-        rates["ours"].append(worker.run(**row.job(f"sb3_softrl:{row.ours}", seed, engine=row.engine))["rate"])
+        rates["ours"].append(worker.run(**row.job(row.path, seed, engine=row.engine))["rate"])
         rates["peer"].append(worker.run(**row.job(row.peer, seed))["rate"])
-        if sbx and algorithm in ("PPO", "DQN") and row.env_id != "images" and row.engine == "auto":
+        if sbx and algorithm in ("PPO", "DQN") and row.ours != "AWR" and row.engine == "auto":
             rates["sbx"].append(sbx.run(**row.job(f"sbx:{algorithm}", seed))["rate"])
         rates["env"].append(worker.run(env_id=row.env_id, steps=3000)["rate"])
     return rates

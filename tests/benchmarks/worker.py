@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 ONE_THREAD = {
     **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
@@ -70,6 +71,7 @@ def learning_steps(cls, env_id, n_envs, arguments, warm_up, steps, seed):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    sys.path.append(str(Path(__file__).parents[2] / "docs/examples/awr_plugin"))
     if hasattr(os, "sched_setaffinity"):  # JAX starts threads of its own whatever it is told.
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     results, sys.stdout = sys.stdout, sys.stderr

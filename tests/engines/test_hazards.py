@@ -8,7 +8,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from tests.core.test_safe_loading import OwnPolicy
+from tests.storage.test_safe_loading import OwnPolicy
 from tests.support import BOX, DISCRETE, IMAGE, Each, Noise, observations, small, weights
 
 either = pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])

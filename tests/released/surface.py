@@ -9,7 +9,18 @@ from pathlib import Path
 from sb3_softrl import cli
 
 RECORD = Path(__file__).with_name("surface.json")
-PACKAGES = ["", ".cli", ".envs", ".estimators", ".experiments", ".plugins", ".tabular"]
+PACKAGES = [
+    "",
+    ".base",
+    ".cli",
+    ".envs",
+    ".estimators",
+    ".experiments",
+    ".objectives",
+    ".plugins",
+    ".tabular",
+    ".testing",
+]
 
 
 def parameters(function):

@@ -1,41 +1,21 @@
-"""An on-policy form of advantage-weighted regression, on SB3's PPO collector."""
+"""An on-policy form of advantage-weighted regression (Peng et al. 2019)."""
 
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
-from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_softrl.base import PolicyOutputs, RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.objectives import standardized
 
 
-class AWR(PPO):
+class AWR(SoftOnPolicyAlgorithm):
     """Imitates its own actions, each weighted by ``exp(advantage / beta)``."""
 
-    def __init__(self, *args: Any, beta: float = 1.0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, policy: Any, env: Any, *, beta: float = 1.0, vf_coef: float = 0.5, **kwargs: Any) -> None:
         self.beta = beta
+        self.vf_coef = vf_coef
+        super().__init__(policy, env, **kwargs)
 
-    def train(self) -> None:
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        for _ in range(self.n_epochs):
-            for batch in self.rollout_buffer.get(self.batch_size):
-                actions = batch.actions.flatten() if isinstance(self.action_space, spaces.Discrete) else batch.actions
-                values, log_probs, _ = self.policy.evaluate_actions(batch.observations, actions)
-                advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-                weights = th.exp(advantages / self.beta).clamp(max=20)
-                loss = -(weights * log_probs).mean() + self.vf_coef * (values.flatten() - batch.returns).square().mean()
-                self.policy.optimizer.zero_grad()
-                loss.backward()
-                self.policy.optimizer.step()
-
-
-class LogBestReturn(BaseCallback):
-    """Adds the best of the recent returns to the logs."""
-
-    def _on_step(self) -> bool:
-        return True
-
-    def _on_rollout_end(self) -> None:
-        if episodes := self.model.ep_info_buffer:
-            self.logger.record("rollout/best_return", max(episode["r"] for episode in episodes))
+    def loss(self, now: PolicyOutputs, batch: RolloutBatch) -> th.Tensor:
+        weights = (standardized(batch.advantages) / self.beta).exp().clamp(max=20)
+        return -(weights * now.log_probs).mean() + self.vf_coef * (now.values - batch.returns).square().mean()

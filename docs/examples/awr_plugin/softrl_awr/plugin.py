@@ -18,6 +18,6 @@ def softrl_algorithms() -> list[AlgorithmSpec]:
 
 @hookimpl
 def softrl_callbacks(run: Any) -> list[Any]:
-    from softrl_awr.algorithm import LogBestReturn
+    from softrl_awr.callback import LogBestReturn
 
     return [LogBestReturn()] if run.algo == "awr" else []

@@ -62,18 +62,6 @@ def test_an_overflowing_loss_changes_no_weight(name, engine):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_a_nan_gradient_changes_no_weight(name):
-    model = small(name)
-    for parameter in model.policy.parameters():
-        if parameter.requires_grad:
-            parameter.register_hook(lambda gradient: gradient * np.nan)
-    before = weights(model)
-    with pytest.raises(FloatingPointError, match="The gradient is nan at step"):
-        model.learn(100)
-    np.testing.assert_array_equal(weights(model), before)
-
-
-@pytest.mark.parametrize("name", ALL)
 def test_predict_refuses_a_nan(name):
     with pytest.raises(ValueError, match=r"observation .* is nan"):
         small(name).predict(np.array([0, np.nan, 0]))

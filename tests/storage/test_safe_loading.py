@@ -18,7 +18,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_softrl import load
 from sb3_softrl.storage.codec import decode, encode
-from tests.core.test_saving import rewrite
+from tests.storage.test_saving import rewrite
 from tests.support import BOX, IMAGE, Noise, observations, outputs, small, weights
 
 

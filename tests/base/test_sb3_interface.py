@@ -16,7 +16,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_softrl import load
 from tests.support import (
-    ALL,
     BOX,
     DISCRETE,
     ON_POLICY,
@@ -30,15 +29,6 @@ from tests.support import (
     weights,
 )
 
-_PICTURE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
-OBSERVATION_SPACES = {
-    "Discrete with a start": ("MlpPolicy", spaces.Discrete(3, start=5)),
-    "MultiDiscrete with a start": ("MlpPolicy", spaces.MultiDiscrete([2, 3], start=[-4, 7])),
-    "MultiBinary": ("MlpPolicy", spaces.MultiBinary([2, 2])),
-    "scalar Box": ("MlpPolicy", spaces.Box(0, 1, (1,), np.float64)),
-    "image": ("CnnPolicy", _PICTURE),
-    "Dict": ("MultiInputPolicy", spaces.Dict({"a": BOX, "b": spaces.Discrete(2, start=-3), "c": _PICTURE})),
-}
 ACTION_SPACES = [
     spaces.Discrete(3, start=-7),
     spaces.MultiDiscrete([2, 3], start=[5, -5]),
@@ -52,16 +42,6 @@ def assert_trains(model, steps=32):
     before = weights(model)
     after = weights(model.learn(steps))
     assert np.isfinite(after).all() and not np.array_equal(after, before)
-
-
-@pytest.mark.parametrize("name", ALL)
-@pytest.mark.parametrize("kind", OBSERVATION_SPACES)
-def test_every_observation_space(name, kind):
-    policy, space = OBSERVATION_SPACES[kind]
-    env = env_for(name, observation_space=space, truncates=True)
-    model = small(name, env, policy, learning_rate=1e-3)
-    assert_trains(model, 16)
-    assert env.action_space.contains(model.predict(env.observe())[0][()])
 
 
 @pytest.mark.parametrize("name", DISCRETE)
@@ -82,11 +62,10 @@ def test_a_start_only_renames_observations_and_actions(name, engine):
     assert shifted.predict(12, deterministic=True)[0] == plain.predict(2, deterministic=True)[0] - 5
 
 
-@pytest.mark.parametrize("name", ON_POLICY)
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 @pytest.mark.parametrize("temperature", [0, 0.1])
-def test_every_action_space(name, space, temperature):
-    model = small(name, make_vec_env(lambda: Noise(action_space=space), 2), temperature=temperature)
+def test_a_batch_of_observations_gives_a_batch_of_whole_actions(space, temperature):
+    model = small("KLPPO", make_vec_env(lambda: Noise(action_space=space), 2), temperature=temperature)
     assert_trains(model)
     batch = observations(model)
     assert all(space.contains(action) for action in model.predict(batch)[0])

@@ -2,6 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from scipy.optimize import brentq
+from scipy.special import softmax
 from scipy.stats import entropy
 
 from sb3_softrl import SoftDQN, SoftPG
@@ -15,6 +17,19 @@ def scaled(env, scale):
 
 
 @pytest.mark.parametrize("cls", [SoftPG, SoftDQN])
+def test_the_entropy_settles_at_the_target(cls):
+    env, batch = Bandit(spaces.Discrete(3), lambda action: [0, 30, 100][action]), np.zeros(1)
+    rate = (
+        {"learning_rate": "lin_0.05", "n_steps": 32} if cls is SoftPG else {"learning_rate": 1.0, "learning_starts": 50}
+    )
+    model = cls("MlpPolicy", env, target_entropy=0.6, policy_kwargs={"net_arch": []}, seed=0, device="cpu", **rate)
+    assert entropy(model.learn(12_000).action_probabilities(batch)) == pytest.approx(0.6, rel=0.1)
+    exact = brentq(lambda temperature: entropy(softmax(np.array([0, 30, 100]) / temperature)) - 0.6, 1, 1000)
+    assert model.current_temperature == pytest.approx(exact, rel=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [SoftPG, SoftDQN])
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
 def test_with_default_settings_the_entropy_settles_at_any_reward_scale(cls, scale):
     mdp = random_mdp(3)
@@ -25,7 +40,7 @@ def test_with_default_settings_the_entropy_settles_at_any_reward_scale(cls, scal
     assert 0.02 < model.current_temperature / scale < 2
 
 
-@pytest.mark.parametrize("scale", [0.01, 100])
+@pytest.mark.parametrize("scale", [0.01, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_box_policy_settles_at_a_negative_entropy(scale):
     env = scaled(Bandit(spaces.Box(-1, 1, (2,)), lambda action: -np.square(action - 0.3).sum()), scale)
     model = SoftPG("MlpPolicy", env, "lin_1e-2", n_steps=16, target_entropy=-1.0, seed=0, device="cpu").learn(30_000)

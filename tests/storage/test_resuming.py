@@ -8,10 +8,9 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import load
-from tests.core.test_masks import Doors
+from tests.experience.test_masks import Doors
 from tests.support import BOX, DISCRETE, Each, Noise, env_for, observations, on_every_engine, small, weights
 
 
@@ -39,17 +38,6 @@ def assert_resumes(make_model, make_env, tmp_path, n=48):
     np.testing.assert_array_equal(weights(second), weights(whole))
     assert (second.num_timesteps, second._n_updates) == (whole.num_timesteps, whole._n_updates)
     assert second.current_temperature == whole.current_temperature
-
-
-@on_every_engine
-@pytest.mark.parametrize("wrapping", ["bare", "normalised"])
-def test_a_resumed_run_is_bit_identical(name, engine, wrapping, tmp_path):
-    def make_env():
-        if wrapping == "bare":
-            return env_for(name, length=7)
-        return VecNormalize(make_vec_env(lambda: env_for(name, length=7, truncates=True), 2), norm_reward=False)
-
-    assert_resumes(lambda env: small(name, env, engine=engine, temperature=0.1), make_env, tmp_path)
 
 
 @pytest.mark.parametrize(

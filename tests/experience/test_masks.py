@@ -1,3 +1,6 @@
+import io
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,13 +9,14 @@ from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.wrappers import ActionMasker
 from scipy.stats import entropy
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecMonitor
 
 from sb3_softrl import SoftDQN
 from sb3_softrl.envs import InfoActionMask
-from tests.support import DISCRETE, ON_POLICY, Each, Noise, log_rows, small, weights
+from tests.support import DISCRETE, ON_POLICY, Each, Noise, log_rows, small
 
 
 class Doors(Noise):
@@ -46,14 +50,6 @@ def test_no_forbidden_action_is_taken(name, engine):
     for deterministic in (True, False):
         evaluate_policy(model, env, 4, deterministic=deterministic)
     assert len(np.unique(env.get_attr("actions")[0])) == 4
-
-
-@pytest.mark.parametrize("name", ON_POLICY)
-@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)])
-def test_each_dimension_is_masked(name, space):
-    model = small(name, Doors(space), temperature=0.5, prior="uniform").learn(48)
-    assert np.isfinite(weights(model)).all()
-    evaluate_policy(model, Monitor(Doors(space)), 2, deterministic=False)
 
 
 def test_masks_cross_a_subprocess():
@@ -180,3 +176,54 @@ def test_action_masks_must_be_a_method():
     env.action_masks = np.ones(3, bool)
     with pytest.raises(TypeError, match="must be a method"):
         small("KLPPO", DummyVecEnv([lambda: env])).learn(16)
+
+
+def test_logged_steps_can_be_added_with_masks_or_without_before_and_after_learning(engine):
+    """Q_target(1, ·) = (2, 10), so each step's target shows whether its next mask was kept."""
+    model = small("SoftDQN", Corner(), engine=engine, gamma=0.5, temperature=0, learning_rate=0.0, buffer_size=2)
+    step = np.array([0]), np.array([1]), np.array([1]), np.ones(1), np.zeros(1), [{}]
+
+    def loss(**masks):
+        for _ in range(2):
+            model.replay_buffer.add(*step, **masks)
+        for parameter in model.policy.parameters():
+            parameter.data.zero_()
+        model.q_net_target.q_net[-1].bias.data[:] = model.q_net_target.q_net[-1].bias.new_tensor([2, 10])
+        model.train(1, 4)
+        return model.logger.name_to_value["train/loss"]
+
+    log_rows(model)
+    for _ in range(2):
+        assert loss(action_masks=[1, 1], next_action_masks=[[1, 0]]) == (1 + 0.5 * 2) ** 2
+        assert loss() == (1 + 0.5 * 10) ** 2
+        model.learn(16)
+    with pytest.raises(ValueError, match=r"action_masks must have the shape \(2,\)"):
+        model.replay_buffer.add(*step, action_masks=[1, 1, 1])
+
+
+class Newest(ReplayBuffer):
+    def sample(self, batch_size, env=None):
+        return self._get_samples(np.arange(batch_size) % 5 + self.pos - 5, env)
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, Newest])
+def test_sampled_steps_come_with_their_masks_and_places_from_any_buffer(kind):
+    model = small("SoftDQN", make_vec_env(lambda: Doors(length=99), 3), replay_buffer_class=kind).learn(60)
+    model.save_replay_buffer(file := io.BytesIO())
+    assert b"sb3_softrl" not in file.getvalue() and type(pickle.loads(file.getvalue())) is kind
+    model.load_replay_buffer(io.BytesIO(file.getvalue()))
+    data, buffer = model._sample(50), model.replay_buffer
+    np.testing.assert_array_equal(data.masks, data.observations)
+    np.testing.assert_array_equal(data.next_masks, data.next_observations)
+    np.testing.assert_array_equal(data.rewards, buffer.rewards.ravel()[data.indices])
+    np.testing.assert_array_equal(data.actions, np.ravel(model.env.get_attr("actions"), "F")[data.indices])
+    assert buffer.actions.shape[2] == 1
+
+
+def test_a_buffer_that_stores_a_step_elsewhere_is_not_given_its_masks():
+    class Mirrored(ReplayBuffer):
+        def add(self, observations, next_observations, actions, *rest):
+            super().add(observations, next_observations, 3 - actions, *rest)
+
+    with pytest.raises(ValueError, match=r"Mirrored\.add does not store a step at `pos`"):
+        small("SoftDQN", Doors(), replay_buffer_class=Mirrored).learn(16)

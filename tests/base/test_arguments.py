@@ -1,5 +1,6 @@
 import copy
 import inspect
+import io
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 
 import sb3_softrl
 from tests.support import ALL, BOX, DISCRETE, Noise, small
@@ -136,3 +138,14 @@ def test_a_layer_needs_a_width():
 def test_an_unsupported_observation_space_is_named_with_a_wrapper(space, message):
     with pytest.raises(ValueError, match=message):
         small("KLPPO", Noise(space))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_budget_may_be_infinite_or_fractional_as_in_sb3(name):
+    model = small(name, learning_rate=None if name != "SoftQL" else "lin_0.01")
+    assert model.learn(float("inf"), StopTrainingOnMaxEpisodes(5)).num_timesteps == 40
+    model.save(io.BytesIO())
+    assert model.learn(16.5).num_timesteps == small(name).learn(17).num_timesteps
+    for budget in (-1, float("nan"), "16"):
+        with pytest.raises((ValueError, TypeError), match="total_timesteps must be a number of at least 0"):
+            model.learn(budget)
