@@ -44,6 +44,7 @@ nav:
       - masks.md
       - from_sb3.md
       - reliability.md
+      - own_algorithm.md
   - Experiments:
       - cli.md
       - configs.md

@@ -1,10 +1,13 @@
 """The code in the README and on the pages about the learners runs, and those pages state the real defaults."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
 
 import pytest
+import sb3_contrib
+from stable_baselines3 import A2C, DQN, PPO, SAC
 
 import sb3_softrl
 from sb3_softrl.base.algorithm import SoftAlgorithm
@@ -12,8 +15,10 @@ from tests.benchmarks.result_tables import tables
 
 ROOT = Path(__file__).parents[1]
 ALGORITHMS = {"reinforce": "REINFORCE", "soft_pg": "SoftPG", "kl_ppo": "KLPPO", "trpo": "TRPO", "soft_dqn": "SoftDQN"}
+ALGORITHMS |= {"soft_ql": "SoftQL"}
+PEERS = {"REINFORCE": A2C, "SoftPG": A2C, "KLPPO": PPO, "TRPO": sb3_contrib.TRPO, "SoftDQN": DQN, "SoftQL": SAC}
 PAGES = [f"docs/algorithms/{page}.md" for page in ALGORITHMS]
-PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md"]
+PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md"]
 
 
 def run(page):
@@ -21,6 +26,10 @@ def run(page):
     names = {}
     exec("\n".join(blocks), names)
     return names
+
+
+def defaults(cls):
+    return {key: one.default for key, one in inspect.signature(cls).parameters.items()}
 
 
 @pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
@@ -33,7 +42,7 @@ def test_the_readmes_example_solves_cartpole(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     start = SoftAlgorithm._learning
-    monkeypatch.setattr(SoftAlgorithm, "_learning", lambda self, steps, *rest: start(self, min(steps, 1200), *rest))
+    monkeypatch.setattr(SoftAlgorithm, "_learning", lambda self, steps, *rest: start(self, min(steps, 120 if "ql" in page else 1200), *rest))
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)
@@ -41,12 +50,17 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("page", "name"), ALGORITHMS.items())
 def test_a_page_states_the_real_defaults(page, name):
-    text = (ROOT / f"docs/algorithms/{page}.md").read_text(encoding="utf-8")
-    parameters = inspect.signature(getattr(sb3_softrl, name)).parameters
-    assert all(f"`{key}`" in text for key, one in parameters.items() if one.kind == one.KEYWORD_ONLY)
-    sentence = re.search(r"The defaults differ in (.*?), and ", text, re.DOTALL)
-    for key, value in re.findall(r"`(\w+)=(.*?)`", sentence[1] if sentence else ""):
-        assert parameters[key].default == eval(value)
+    """Every default that is not the peer's is stated, in the table or the text of "Arguments", and stated right."""
+    text = (ROOT / f"docs/algorithms/{page}.md").read_text(encoding="utf-8").partition("## Arguments")[2]
+    ours, theirs = (defaults(cls) for cls in (getattr(sb3_softrl, name), PEERS[name]))
+    stated = {}
+    for keys, values in re.findall(r"^\| ((?:`\w+`,? )+)\| (.*?) \| .* \|$", text.partition("\n## ")[0], re.MULTILINE):
+        values = [ast.literal_eval(value.strip("`").replace(",", "")) for value in values.split(", ")]
+        stated |= dict(zip(re.findall(r"\w+", keys), values, strict=True))
+    for key, value in re.findall(r"`(\w+)=([^`]+)`", text.strip().partition("\n\n")[0]):
+        stated[key] = ast.literal_eval(value)
+    assert stated == {key: ours[key] for key in stated}
+    assert {key for key in ours if key not in theirs or ours[key] != theirs[key]} <= stated.keys()
 
 
 def test_the_results_page_shows_the_recorded_scores():
