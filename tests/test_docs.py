@@ -42,7 +42,11 @@ def test_the_readmes_example_solves_cartpole(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     start = SoftAlgorithm._learning
-    monkeypatch.setattr(SoftAlgorithm, "_learning", lambda self, steps, *rest: start(self, min(steps, 120 if "ql" in page else 1200), *rest))
+    monkeypatch.setattr(
+        SoftAlgorithm,
+        "_learning",
+        lambda self, steps, *rest: start(self, min(steps, 120 if "ql" in page else 1200), *rest),
+    )
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)

@@ -27,7 +27,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
     :param kl_coef: β at the start. With ``kl_target=None`` it is fixed, and may be a schedule.
     :param kl_target: The KL per update that β is steered towards.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

@@ -41,7 +41,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     :param n_critic_updates: Further steps for V(s) alone after each update, so that it keeps up with the policy.
     :param max_episode_steps: A longer episode stops the run with an error, before it can use up the memory.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

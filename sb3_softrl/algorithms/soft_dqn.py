@@ -36,7 +36,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param munchausen: α, the weight of the log-policy that Munchausen DQN adds to the reward. 0 turns it off.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

@@ -39,7 +39,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param n_critic_updates: Further steps for the critic alone after each update; by default one per 25 ``n_steps``.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

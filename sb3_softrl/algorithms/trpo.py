@@ -27,7 +27,7 @@ class TRPO(SoftOnPolicyAlgorithm):
     It takes the arguments of sb3-contrib's TRPO, and these:
 
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_softrl.base.prior_model import PriorModel, frozen_copy
+from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
 from sb3_softrl.common import arguments as rules
 from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
 from sb3_softrl.common.errors import NonFiniteError
@@ -39,7 +40,7 @@ from sb3_softrl.engines.updates import refuse_bad_step
 from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
 from sb3_softrl.policies.distributions import Family, discrete_family, log_softmax
 from sb3_softrl.policies.masks import RecordFinalMask, read_masks
-from sb3_softrl.policies.priors import ModelPrior, Prior, PriorArgument, fixed_prior
+from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
 from sb3_softrl.policies.torch_distributions import as_distribution
 from sb3_softrl.storage.archive import Archive, PathOrFile
 from sb3_softrl.storage.blueprint import Blueprint
@@ -218,8 +219,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         prior: Prior
         if isinstance(argument, BaseAlgorithm):
             prior = ModelPrior(self._mask_parts, PriorModel(argument, self))
+        elif callable(argument):
+            prior = FunctionPrior(self._mask_parts, PriorFunction(argument, self))
         else:
-            prior = fixed_prior(argument, self._mask_parts)
+            prior = fixed_prior(argument, self._mask_parts, self.observation_space)
         if self.target_entropy is not None:
             prior.check_target_entropy(self.target_entropy, self.action_space)
         return prior
@@ -506,6 +509,25 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         if action_masks is None:
             return observations, None, batched
         return observations, read_masks(action_masks, self._mask_parts, len(arrays_of(observations)[0])), batched
+
+    # Deployment. Its modules are imported on first use, since most runs need none of them.
+
+    def as_module(self) -> th.nn.Module:
+        """A frozen copy of the whole agent: from raw observations, and masks, to ``predict(deterministic=True)``."""
+        from sb3_softrl.deployment.agent import build_agent
+
+        self._refresh()
+        return build_agent(self)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write :meth:`as_module` as a file that runs without this package.
+
+        :param path: It ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``.
+        """
+        from sb3_softrl.deployment.files import export_model
+
+        self._refresh()
+        export_model(self, path)
 
     # Files.
 

@@ -55,7 +55,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 

@@ -35,7 +35,7 @@ from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
 from sb3_softrl.policies.outputs import PolicyOutputs
-from sb3_softrl.policies.priors import ModelPrior, PriorArgument
+from sb3_softrl.policies.priors import PriorArgument
 from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
@@ -48,7 +48,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
 
     :param batch_size: ``None`` takes the whole rollout as one batch.
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
-    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector of probabilities, or a trained model.
+    :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     """
 
@@ -308,8 +308,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         callback.on_rollout_start()
         engine = self._refresh()
         all_masks, all_rewards, log_priors = [], [], []
-        # The statistics move, so only at its own step can an observation be turned back into what a prior model sees.
-        prior_per_step = isinstance(self._prior, ModelPrior) and self._vec_normalize_env is not None
+        # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
+        prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
         n_steps = 0
         finished = False
         while not finished:

@@ -1,33 +1,45 @@
-"""A trained model in the role of a prior."""
+"""A trained model or a function in the role of a prior. Each sees observations in its own units."""
 
 import io
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.common.observations import Observations
+from sb3_softrl.common.observations import Observations, in_shape_of, map_arrays
 from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.selection import policy_engine
-from sb3_softrl.policies.distributions import Family
+from sb3_softrl.policies.distributions import Family, discrete_family
+from sb3_softrl.policies.torch_distributions import peer_logits
 from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer, fits
+
+_SHAPE_CHANGED = (
+    "With a model or a function as the prior, no wrapper outside VecNormalize may change the observations' shape. "
+    "Put VecFrameStack inside it."
+)
 
 
 def frozen_copy(model: Any, device: th.device) -> BaseAlgorithm:
     """A model that shares nothing with ``model``, and has no env and no experience."""
-    if not (isinstance(model.policy, ActorCriticPolicy) or (_is_ours(model) and hasattr(model, "q_net"))):
+    is_q = hasattr(model, "q_net") if _is_ours(model) else isinstance(model, DQN)
+    if not (is_q or isinstance(model.policy, ActorCriticPolicy | MaskableActorCriticPolicy)):
         raise TypeError(
-            "prior must be one of this package's models other than SoftQL, or a model with an ActorCriticPolicy such "
-            f"as PPO, got a {type(model).__name__}"
+            "prior must be one of this package's models other than SoftQL, a DQN, a MaskablePPO, or a model with an "
+            f"ActorCriticPolicy such as PPO, got a {type(model).__name__}"
         )
-    if hasattr(model, "q_net") and model.current_temperature == 0:
+    if is_q and (model.current_temperature if _is_ours(model) else model.exploration_final_eps) == 0:
+        setting = "temperature" if _is_ours(model) else "exploration_final_eps"
         warnings.warn(
-            "The prior is a SoftDQN at temperature 0, so it forbids every action but its greedy one and nothing can be "
-            "learned. Soften it with load(path, temperature=...).",
+            f"The prior is a {type(model).__name__} at {setting} 0, so it forbids every action but its greedy one and "
+            f"nothing can be learned. Soften it with load(path, {setting}=...).",
             stacklevel=5,
         )
     file = io.BytesIO()
@@ -60,14 +72,15 @@ class PriorModel:
                     f"prior has the {name} {getattr(model, name)}, but the env has {getattr(learner, name)}"
                 )
         if not all(fits(_normalizer_of(one), learner.observation_space) for one in (model, learner)):
-            raise ValueError(
-                "With a model as the prior, no wrapper outside VecNormalize may change the observations' shape. "
-                "Put VecFrameStack inside it."
-            )
+            raise ValueError(_SHAPE_CHANGED)
         self._model, self._learner = model, learner
-        self._engine = None
-        if not _is_ours(model):
+        self._engine: Any = None
+        if _is_ours(model):
+            return
+        if isinstance(model.policy, ActorCriticPolicy):
             self._engine = policy_engine(model.policy, model.observation_space, model.action_space, "autograd")
+        else:
+            self._engine = AutogradEngine(model.policy, model.observation_space)
 
     def __call__(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
         ours, theirs = _normalizer_of(self._learner), _normalizer_of(self._model)
@@ -77,4 +90,24 @@ class PriorModel:
             observations = theirs.normalize_obs(observations)
         if self._engine is None:
             return self._model._action_params(observations, masks)
-        return self._engine.family, self._engine.params(observations, masks)
+        if isinstance(self._model.policy, ActorCriticPolicy):
+            return self._engine.family, self._engine.params(observations, masks)
+        with th.no_grad():
+            allowed = None if masks is None else self._engine.tensor(masks)
+            logits = peer_logits(self._model, self._engine.inputs(observations, training=False), allowed)
+        return discrete_family(self._model.action_space), logits.cpu().numpy()
+
+
+class PriorFunction:
+    """Calls a user's function on the observations of ``learner`` as its env gave them."""
+
+    def __init__(self, function: Callable[[Observations], Any], learner: BaseAlgorithm) -> None:
+        if not fits(_normalizer_of(learner), learner.observation_space):
+            raise ValueError(_SHAPE_CHANGED)
+        self._function, self._learner = function, learner
+
+    def __call__(self, observations: Observations) -> Any:
+        observations = in_shape_of(self._learner.observation_space, observations)
+        if (normalizer := _normalizer_of(self._learner)) is not None:
+            return self._function(normalizer.unnormalize_obs(observations))
+        return self._function(map_arrays(np.array, observations))  # a copy, which it may write to

@@ -4,19 +4,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from scipy.special import log_ndtr
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_softrl.common.observations import Observations
+from sb3_softrl.common.observations import Observations, arrays_of
 from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
 from sb3_softrl.policies.masks import require_a_choice
 
-PriorArgument = str | Sequence[float] | np.ndarray | BaseAlgorithm | None
+PriorArgument = str | Sequence[Any] | np.ndarray | Callable[[Any], Any] | BaseAlgorithm | None
 
 
 class Prior:
     """The counting measure, or Lebesgue measure on [−1, 1]ᵈ. With it the regulariser is plain entropy."""
+
+    reads_observations = False
 
     def __init__(self, parts: Sequence[slice]) -> None:
         self._parts = parts
@@ -89,15 +92,59 @@ class VectorPrior(Prior):
         return -float(np.exp(log_probs) @ log_probs)
 
 
-class ModelPrior(Prior):
+class _StatePrior(Prior):
+    """Probabilities that depend on the state."""
+
+    reads_observations = True
+
+    def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
+        return self.log_probs(observations, masks) > -np.inf if self._parts else None  # type: ignore[operator, return-value]
+
+    def _from_probabilities(self, probabilities: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return self._renormalized(np.log(probabilities if masks is None else probabilities * masks)).astype(
+                np.float32
+            )
+
+
+class TablePrior(_StatePrior):
+    """A row of probabilities for each Discrete observation."""
+
+    def __init__(self, parts: Sequence[slice], table: np.ndarray, start: int) -> None:
+        super().__init__(parts)
+        self.table, self._start = table, start
+
+    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        return self._from_probabilities(self.table[observations.ravel().astype(np.int64) - self._start], masks)
+
+
+class FunctionPrior(_StatePrior):
+    """A function from a batch of observations to probabilities."""
+
+    def __init__(self, parts: Sequence[slice], function: Callable[[Observations], Any]) -> None:
+        if not parts:
+            raise ValueError("With Box actions, prior must be None, 'uniform' or a trained model, got a function")
+        super().__init__(parts)
+        self._function = function
+
+    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        shape, result = (len(arrays_of(observations)[0]), self._parts[-1].stop), self._function(observations)
+        probabilities = np.asarray(result.detach().cpu() if isinstance(result, th.Tensor) else result, np.float64)
+        if probabilities.shape != shape:
+            raise ValueError(
+                f"The function in prior was given a batch of {shape[0]} observations, and must return probabilities "
+                f"of the shape {shape}, got {probabilities.shape}"
+            )
+        _require_distributions(probabilities, self._parts)
+        return self._from_probabilities(probabilities, masks)
+
+
+class ModelPrior(_StatePrior):
     """The policy of a trained model. ``reference`` gives its family and params for observations and their masks."""
 
     def __init__(self, parts: Sequence[slice], reference: Callable[..., tuple[Family, np.ndarray]]) -> None:
         super().__init__(parts)
         self._reference = reference
-
-    def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
-        return self.log_probs(observations, masks) > -np.inf if self._parts else None
 
     def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
         _, logits = self._reference(observations, masks)
@@ -122,21 +169,42 @@ class ModelPrior(Prior):
         return theirs.log_prob(params, inside) + (log_slope - log_mass).sum(axis=1)
 
 
-def fixed_prior(prior: Any, parts: Sequence[slice]) -> Prior:
-    """The prior for an argument that is not a model."""
+def _require_distributions(rows: np.ndarray, parts: Sequence[slice]) -> None:
+    sums = np.stack([rows[:, part].sum(axis=1) for part in parts], axis=1)
+    valid = (rows >= 0).all(axis=1) & (np.abs(sums - 1) <= 1e-4).all(axis=1)
+    if not valid.all():
+        raise ValueError(
+            f"prior must be non-negative and sum to 1 in each dimension of the action, got "
+            f"{rows[valid.argmin()].tolist()}{f' in row {valid.argmin()}' if len(rows) > 1 else ''}"
+        )
+
+
+def fixed_prior(prior: Any, parts: Sequence[slice], states: spaces.Space) -> Prior:
+    """The prior for an argument that is neither a model nor a function."""
     if prior is None:
         return Prior(parts)
     if isinstance(prior, str) and prior == "uniform":
         return VectorPrior(parts, np.ones(parts[-1].stop)) if parts else UniformBoxPrior(parts)
-    complaint = f"prior must be None, 'uniform', a vector of probabilities or a trained model, got {prior!r}"
     try:
         probabilities = np.array(prior, dtype=np.float64)
     except (TypeError, ValueError):
-        raise ValueError(complaint) from None
+        raise ValueError(
+            f"prior must be None, 'uniform', a vector or a table of probabilities, a function or a trained model, "
+            f"got {prior!r}"
+        ) from None
     if not parts:
         raise ValueError(f"With Box actions, prior must be None, 'uniform' or a trained model, got {prior!r}")
-    if probabilities.shape != (parts[-1].stop,):
-        raise ValueError(f"prior must hold {parts[-1].stop} probabilities, one per action, got {prior!r}")
-    if not (probabilities >= 0).all() or any(abs(probabilities[part].sum() - 1) > 1e-4 for part in parts):
-        raise ValueError(f"prior must be non-negative and sum to 1 in each dimension of the action, got {prior!r}")
+    width = parts[-1].stop
+    if probabilities.ndim == 2:
+        if not isinstance(states, spaces.Discrete):
+            raise ValueError(f"A table as the prior needs Discrete observations, got {states}; pass a function")
+        if probabilities.shape != (states.n, width):
+            raise ValueError(
+                f"A table as the prior must have the shape ({states.n}, {width}), got {probabilities.shape}"
+            )
+        _require_distributions(probabilities, parts)
+        return TablePrior(parts, probabilities, int(states.start))
+    if probabilities.shape != (width,):
+        raise ValueError(f"prior must hold {width} probabilities, one per action, got {prior!r}")
+    _require_distributions(probabilities[None], parts)
     return VectorPrior(parts, probabilities)

@@ -36,6 +36,21 @@ def params_of(distribution: sb3.Distribution) -> th.Tensor:
     return th.cat([inner.mean, inner.stddev.log()], dim=1)
 
 
+def peer_logits(model: Any, inputs: Any, masks: th.Tensor | None) -> th.Tensor:
+    """The logits of a MaskablePPO, or of a DQN's last ε-greedy policy, which is greedy among the allowed actions."""
+    policy = model.policy
+    if hasattr(policy, "q_net"):
+        q, epsilon = policy.q_net(inputs), model.exploration_final_eps
+        allowed = th.ones_like(q, dtype=th.bool) if masks is None else masks
+        greedy = functional.one_hot(q.masked_fill(~allowed, -math.inf).argmax(dim=1), q.shape[1])
+        logits = ((1 - epsilon) * greedy + epsilon / allowed.sum(dim=1, keepdim=True)).log().clamp(min=FORBIDDEN)
+    else:
+        distribution = policy.get_distribution(inputs)
+        parts = distribution.distributions if hasattr(distribution, "distributions") else [distribution.distribution]
+        logits = th.cat([part.logits for part in parts], dim=1)
+    return logits if masks is None else th.where(masks, logits, FORBIDDEN)
+
+
 def _log_softmax(parts: Sequence[slice], logits: th.Tensor) -> th.Tensor:
     if len(parts) == 1:
         return logits.log_softmax(dim=1)
