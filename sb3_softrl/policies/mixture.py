@@ -43,7 +43,7 @@ class LogisticMixture:
         A point's first coordinate picks the component, and the others are quantiles within it.
         """
         n_components = self._log_shares.shape[1]
-        picks = th.searchsorted(self._log_shares.exp().cumsum(dim=1), points[..., 0].contiguous())[..., None]
+        picks = (self._log_shares.exp().cumsum(dim=1)[:, None] < points[..., :1]).sum(dim=2, keepdim=True)
         table = th.cat([self.locations, self._scales, self._below, self._inside], dim=2)
         picked = table.gather(1, picks.clamp(max=n_components - 1).expand(-1, -1, table.shape[2]))
         locations, scales, below, inside = picked.chunk(4, dim=2)

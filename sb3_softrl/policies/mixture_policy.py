@@ -91,7 +91,7 @@ class _Proposal(_Network):
         outputs = self.network(features).view(-1, *self.low.shape)
         params = outputs.clamp(self.low, self.high)
         # A clamped output has no gradient but this one, which keeps it where the likelihood can win it back.
-        return LogisticMixture(params), _OVERSHOOT_WEIGHT * (outputs - params).square().sum() / len(outputs)
+        return LogisticMixture(params), _OVERSHOOT_WEIGHT * (outputs - params).square().sum() / outputs.shape[0]
 
 
 class MixturePolicy(BasePolicy):

@@ -94,28 +94,51 @@ def draw(
     return Particles(drawn, q_values.astype(np.float64), -math.log(count) - log_probs.astype(np.float64))
 
 
-@th.inference_mode(False)
+@th.no_grad()
 def mode(policy: Any, inputs: PyTorchObs) -> np.ndarray:
     """A local maximum of Q in each state, (B, d): climbs its gradient from the best of a fixed set of particles."""
     starts = draw(policy, inputs, _MODE_STARTS, None)
     starts.check()
-    critic, rows = policy.critic, np.arange(len(starts.actions))
-    with th.no_grad():
-        features = critic.features(inputs)
-    best = th.tensor(starts.actions[rows, starts.q_values.argmax(axis=1), None], device=features.device)
+    features = policy.critic.features(inputs)
+    actions, values = features.new_tensor(starts.actions), features.new_tensor(starts.q_values)
+    return climb(policy.critic, features, actions, values).cpu().numpy()
+
+
+def mode_points(action_dim: int) -> th.Tensor:
+    """The points that the proposal turns into the particles from which :func:`mode` starts, (n, 1 + d)."""
+    return th.tensor(_spread_points(_MODE_STARTS, 1 + action_dim), dtype=th.float32)
+
+
+def climb(critic: Any, features: th.Tensor, starts: th.Tensor, values: th.Tensor) -> th.Tensor:
+    """Go up Q from the best of n actions in each state, (B, n, d), whose Q is ``values``, (B, n). Gives (B, d).
+
+    An exported agent runs this too, so it holds only what a graph can.
+    """
+    best = _pick(starts, values.argmax(dim=1))
     steps = best.new_tensor(_MODE_STEPS)[:, None]
     for _ in range(_MODE_ROUNDS):
-        with th.enable_grad():
-            (slope,) = th.autograd.grad(critic.lowest(features, best.requires_grad_()).sum(), best)
-        with th.no_grad():
-            slope = slope.masked_fill((best.abs() == 1) & (slope * best > 0), 0)
-            direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
-            trials = (best + steps * direction).clamp(-1, 1)
-            winners = critic.lowest(features, trials).argmax(dim=1)
-            best = trials.take_along_dim(winners[:, None, None], dim=1)
-        if not winners.any():
+        slope = _slope(critic, features, best)
+        slope = slope.masked_fill((best.abs() == 1) & (slope * best > 0), 0)
+        direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
+        trials = (best + steps * direction).clamp(-1, 1)
+        winners = critic.lowest(features, trials).argmax(dim=1)
+        best = _pick(trials, winners)
+        # Once no state moves, the rounds that are left would change nothing.
+        if not (th.compiler.is_exporting() or winners.any()):
             break
-    return best[:, 0].cpu().numpy()
+    return best[:, 0]
+
+
+def _slope(critic: Any, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """Q's gradient in the actions."""
+    with th.inference_mode(False), th.enable_grad():
+        leaf = actions.clone().requires_grad_()
+        return th.autograd.grad(critic.lowest(features, leaf).sum(), leaf)[0]
+
+
+def _pick(actions: th.Tensor, index: th.Tensor) -> th.Tensor:
+    """One of each state's actions, from (B, n, d) and (B,) to (B, 1, d)."""
+    return actions.gather(1, index[:, None, None].expand(-1, 1, actions.shape[2]))
 
 
 def _pieces(n_states: int, n_actions: int) -> list[slice]:

@@ -1,0 +1,92 @@
+"""Making sure that a module or a file acts as its model does."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_softrl.common.observations import map_arrays, select_rows
+from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.deployment.samples import ROWS, sample_masks, sample_observations
+from sb3_softrl.policies.distributions import FORBIDDEN
+from sb3_softrl.policies.mixture_policy import MixturePolicy
+
+# A difference is put down to rounding if it is below this share of how much the quantity varies.
+_ROUNDING = 0.01
+# Rounding can send SoftQL's search along another path. It may end lower on this share of the rows.
+_STRAY_SEARCHES = 0.05
+
+
+class Comparison:
+    """Sampled raw observations and masks, on which a stand-in for the model is held against ``predict``."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._raw, self._seen = sample_observations(model)
+        self._masks = sample_masks(model, self._seen) if model._trained_with_masks else None
+
+    def inputs(self, rows: int = ROWS) -> tuple[Any, ...]:
+        """The observations, and the masks if the model takes any, as tensors."""
+        batches = [self._raw] if self._masks is None else [self._raw, self._masks]
+        return tuple(map_arrays(th.tensor, select_rows(batch, slice(rows))) for batch in batches)
+
+    def check(self, run: Callable[..., Sequence[Any]], name: str) -> None:
+        """Raise unless ``run`` gives the model's actions, and its probabilities if it gives any."""
+        model, warned = self._model, set(self._model._warned)
+        try:
+            with preserved_globals(model.device), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                # The first row also runs alone, which shows that the batch size is free.
+                alone, (actions, *others) = run(*self.inputs(1)), map(np.asarray, run(*self.inputs()))
+                masks = {} if self._masks is None else {"action_masks": self._masks}
+                expected = model.predict(self._seen, deterministic=True, **masks)[0]
+                if (actions.shape, alone[0].shape) != (expected.shape, (1, *expected.shape[1:])):
+                    fault = f"actions of the shape {actions.shape} in place of {expected.shape}"
+                elif wrong := self._count_wrong(actions, expected):
+                    fault = f"other actions than predict for {wrong} of {ROWS} sampled observations"
+                elif others and not _near(others[0], model.action_probabilities(self._seen, **masks)):
+                    fault = "other probabilities than action_probabilities"
+                else:
+                    return
+        finally:
+            model._warned = warned  # A warning that was hidden here is still due.
+        raise ValueError(
+            f"Cannot export this model: {name} gives {fault}. Only model.policy, the prior and the normaliser are "
+            "exported, so the action must follow from these alone, by PyTorch operations and without chance."
+        )
+
+    def _count_wrong(self, actions: np.ndarray, expected: np.ndarray) -> int:
+        model = self._model
+        if not isinstance(model.action_space, spaces.Box):
+            return int((~self._equally_good(actions, expected)).sum())
+        exact = expected.astype(np.float64)
+        tolerance = _ROUNDING * exact.std(axis=0) + max(1e-5, np.finfo(expected.dtype).eps) * np.abs(exact)
+        wrong = ~(np.abs(actions - exact) <= tolerance + 1e-7).reshape(ROWS, -1).all(axis=1)
+        if not (isinstance(model.policy, MixturePolicy) and wrong.any() and np.isfinite(actions).all()):
+            return int(wrong.sum())
+        low, high = (np.broadcast_to(bound, exact.shape) for bound in (model.action_space.low, model.action_space.high))
+        q = model.q_values(self._seen, np.stack([actions, expected, low, high], axis=1))
+        wrong &= np.abs(q[:, 0] - q[:, 1]) > _ROUNDING * np.ptp(q, axis=1).mean() + 1e-6 * np.abs(q[:, 1])
+        return int(wrong.sum()) if wrong.mean() > _STRAY_SEARCHES else 0
+
+    def _equally_good(self, actions: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """For each row, whether the two discrete actions are the same, or tied but for rounding."""
+        model, space = self._model, self._model.action_space
+        scores = model._action_params(self._seen, self._masks)[1]
+        if getattr(model, "_network_temperature", None) == 0:  # Its logits say only which actions are best.
+            scores = model.q_values(self._seen, self._masks)
+        allowed = np.ma.masked_less(scores, FORBIDDEN / 2)
+        offsets = np.array([part.start for part in model._mask_parts]) - getattr(space, "start", 0)
+        ours, theirs = (
+            np.take_along_axis(scores, one.reshape(ROWS, -1).astype(np.int64) + offsets, axis=1)
+            for one in (actions, expected)
+        )
+        return (np.abs(ours - theirs) <= _ROUNDING * allowed.std(axis=1).mean()).all(axis=1)
+
+
+def _near(probabilities: np.ndarray, expected: np.ndarray) -> bool:
+    """On average, since at a low temperature rounding moves a row with a tie a long way."""
+    return bool(np.abs(probabilities - expected).max(axis=1).mean() <= _ROUNDING)

@@ -1,0 +1,149 @@
+"""Writing an agent as an ONNX file, or as a program of ``torch.export``."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.common.observations import arrays_of, map_arrays
+from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.deployment.agent import Agent
+from sb3_softrl.deployment.comparison import Comparison
+
+# The lowest that PyTorch's exporter writes, and so the one that most runtimes read.
+_OPSET = 18
+
+# A file's bytes, and a function that runs those bytes on an agent's inputs.
+Written = tuple[bytes, Callable[..., Sequence[Any]]]
+
+
+def export_model(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write the model's agent to ``path``, but only once the file has been seen to act as the model does."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"path must end in .onnx or .pt2, got {os.fspath(path)!r}")
+    if suffix == ".onnx":
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            if find_spec(package) is None:
+                raise ImportError(f"An ONNX file needs {package}: pip install 'sb3_softrl[onnx]'", name=package)
+    agent, comparison = Agent(model), Comparison(model)
+    names = _onnx_names(model) if suffix == ".onnx" else None
+    with _undisturbed(model.device):
+        try:
+            # A batch of one would be taken for a fixed size.
+            content, run = (
+                _as_onnx(agent, comparison.inputs(2), *names) if names else _as_pt2(agent, comparison.inputs(2))
+            )
+        except Exception as error:
+            raise ValueError(
+                f"Cannot export this model: its {type(model.policy).__name__} does not convert to a {suffix} graph "
+                f"with a free batch size, though as_module() can run it. {_reason(error)}"
+            ) from error
+        comparison.check(run, f"the {suffix} graph")
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _onnx_names(model: Any) -> tuple[list[str], list[str]]:
+    space = model.observation_space
+    inputs = list(space) if isinstance(space, spaces.Dict) else ["observation"]
+    masks = ["action_masks"] if model._trained_with_masks else []
+    outputs = ["action", "probabilities"] if isinstance(model.action_space, spaces.Discrete) else ["action"]
+    if clashes := [name for name in masks + outputs if name in inputs]:
+        raise ValueError(
+            f"Cannot export this model to ONNX: the observation has the key {clashes[0]!r}, a name that the file needs "
+            "for itself. Rename the key, or export a .pt2."
+        )
+    return inputs + masks, outputs
+
+
+def _trace(module: nn.Module, inputs: tuple[Any, ...]) -> th.export.ExportedProgram:
+    free = tuple(map_arrays(lambda _: {0: th.export.Dim.DYNAMIC}, batch) for batch in inputs)
+    return th.export.export(module, inputs, dynamic_shapes=free, strict=False)
+
+
+def _as_pt2(agent: Agent, inputs: tuple[Any, ...]) -> Written:
+    file = io.BytesIO()
+    th.export.save(_trace(agent, inputs), file)
+    module = th.export.load(io.BytesIO(file.getvalue())).module()
+    return file.getvalue(), lambda *batches: [module(*batches)]
+
+
+class _AllOutputs(nn.Module):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+
+    def forward(self, observation: Any, action_masks: Any = None) -> tuple[th.Tensor, ...]:
+        return self.agent.outputs(observation, action_masks)
+
+
+def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], output_names: list[str]) -> Written:
+    import onnxruntime
+
+    program: Any = th.onnx.export(_trace(_AllOutputs(agent), inputs), dynamo=True, opset_version=_OPSET, verbose=False)
+    proto = program.model_proto
+    _name_ends(proto.graph, input_names + output_names)
+    content = proto.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+    def run(*batches: Any) -> Sequence[Any]:
+        arrays = [tensor.numpy() for batch in batches for tensor in arrays_of(batch)]  # type: ignore[attr-defined]
+        return session.run(None, dict(zip(input_names, arrays, strict=True)))
+
+    return content, run
+
+
+def _name_ends(graph: Any, names: list[str]) -> None:
+    """Name the inputs, the outputs and their first axis, and drop the notes that hold this machine's source paths."""
+    ends = [*graph.input, *graph.output]
+    given = {end.name: name for end, name in zip(ends, names, strict=True)}
+
+    def renamed(name: str) -> str:
+        return given.get(name, f"{name}/inner" if name in names else name)
+
+    del graph.value_info[:], graph.metadata_props[:]
+    for end in ends:
+        end.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for value in (*ends, *graph.initializer):
+        value.name = renamed(value.name)
+        del value.metadata_props[:]
+    for node in graph.node:
+        node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
+        del node.metadata_props[:]
+
+
+def _reason(error: BaseException) -> str:
+    """The first line of the error at the root. PyTorch wraps it in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+@contextmanager
+def _undisturbed(device: th.device) -> Iterator[None]:
+    """Keep the exporters' chatter from the user, and what they change in the process."""
+    level, validates = logging.root.manager.disable, th.distributions.Distribution._validate_args
+    logging.disable(logging.CRITICAL)
+    # The checks of a distribution's arguments branch on their values, which a graph cannot.
+    th.distributions.Distribution.set_default_validate_args(False)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            with preserved_globals(device):
+                yield
+    finally:
+        logging.disable(level)
+        th.distributions.Distribution.set_default_validate_args(validates)

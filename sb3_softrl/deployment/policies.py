@@ -1,0 +1,198 @@
+"""Each kind of policy and of prior as a module that takes observations, as ``predict`` does, and masks.
+
+For discrete actions it gives logits, with ``-inf`` where an action is forbidden. For Box actions it gives the flat
+action, in [−1, 1]ᵈ if the policy is squashed.
+"""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+
+from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.deployment.observations import normalization, to_network
+from sb3_softrl.deployment.samples import ROWS, sample_observations
+from sb3_softrl.policies import particles
+from sb3_softrl.policies.distributions import FORBIDDEN
+from sb3_softrl.policies.mixture_policy import MixturePolicy
+from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, TablePrior, VectorPrior
+from sb3_softrl.policies.torch_distributions import params_of, peer_logits
+
+
+def policy_of(model: Any) -> nn.Module:
+    """A copy of all that the model acts with."""
+    if isinstance(model.policy, MixturePolicy):
+        return _ModeSearch(model)
+    if hasattr(model, "_network_temperature"):
+        return _SoftGreedy(model)
+    return _Actor(model) if isinstance(model.policy, ActorCriticPolicy) else _Peer(model)
+
+
+def _copied(network: Any) -> Any:
+    """A deep copy, less what only training needs."""
+    holders = [*network.modules(), *([network.action_dist] if hasattr(network, "action_dist") else [])]
+    memo: dict[int, Any] = {}
+    for name, value in (item for holder in holders for item in vars(holder).items()):
+        if isinstance(value, th.Tensor):  # What a forward pass left behind may be part of autograd's graph.
+            memo[id(value)] = value.detach().to("cpu", copy=True)
+        elif name in ("distribution", "distributions", "weights_dist") or isinstance(value, th.optim.Optimizer):
+            memo[id(value)] = None
+    try:
+        return copy.deepcopy(network, memo)
+    except Exception as error:
+        raise ValueError(f"Cannot export this model: its {type(network).__name__} cannot be copied: {error}") from error
+
+
+def _masked(logits: th.Tensor, allowed: th.Tensor | None) -> th.Tensor:
+    return logits if allowed is None else th.where(allowed, logits, -math.inf)
+
+
+class _Actor(nn.Module):
+    """An actor has learned its prior's weights, so only the prior's zeros are left to apply."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.inputs, self.policy = to_network(model.observation_space), _copied(model.policy)
+        self.own_forward = getattr(self.policy.forward, "__func__", None) is not ActorCriticPolicy.forward
+        self.box = isinstance(model.action_space, spaces.Box)
+        self.squashed = self.box and model._engine.family.squashed
+        self.prior = None if self.box else _prior_of(model, only_zeros=True)
+
+    def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        if self.own_forward:
+            self.policy(self.inputs(observations), deterministic=True)
+            distribution = self.policy.action_dist
+        else:
+            distribution = self.policy.get_distribution(self.inputs(observations))
+        if self.box:
+            mean = distribution.distribution.mean
+            return mean.tanh() if self.squashed else mean
+        allowed = masks if self.prior is None else self.prior(observations, masks) > -math.inf
+        return _masked(params_of(distribution), allowed)
+
+
+class _SoftGreedy(nn.Module):
+    """``log π = log prior + Q/τ``, up to a constant. At τ = 0 the prior shares the probability among the best."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.inputs, self.q_net = to_network(model.observation_space), _copied(model.policy.q_net)
+        self.temperature = float(model._network_temperature)
+        self.prior = _prior_of(model, only_zeros=False)
+
+    def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        q = self.q_net(self.inputs(observations))
+        log_prior = _masked(th.zeros_like(q), masks) if self.prior is None else self.prior(observations, masks)
+        q = _masked(q, log_prior > -math.inf)
+        gaps = q - q.amax(dim=1, keepdim=True)  # A large Q/τ would round the prior away.
+        return gaps / self.temperature + log_prior if self.temperature > 0 else _masked(log_prior, gaps == 0)
+
+
+class _ModeSearch(nn.Module):
+    """SoftQL's search for a mode of Q."""
+
+    points: th.Tensor
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.inputs, self.policy = to_network(model.observation_space), _copied(model.policy)
+        del self.policy.critic_target
+        self.register_buffer("points", particles.mode_points(self.policy.action_dim))
+
+    def forward(self, observations: PyTorchObs, masks: None) -> th.Tensor:
+        inputs, critic = self.inputs(observations), self.policy.critic
+        features = critic.features(inputs)
+        proposal, _ = self.policy.propose(inputs, features)
+        starts = proposal.transform(self.points.expand(features.shape[0], -1, -1))
+        return particles.climb(critic, features, starts, critic.lowest(features, starts))
+
+
+class _Peer(nn.Module):
+    """A MaskablePPO or a DQN, which can be a prior."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.inputs, self.policy = to_network(model.observation_space), _copied(model.policy)
+        self.exploration_final_eps = getattr(model, "exploration_final_eps", None)
+
+    def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        logits = peer_logits(self, self.inputs(observations), masks)
+        return _masked(logits, logits > FORBIDDEN / 2)
+
+
+class _TablePrior(nn.Module):
+    """One row of log-probabilities for all observations, or one for each Discrete observation."""
+
+    log_probs: th.Tensor
+
+    def __init__(self, log_probs: np.ndarray, start: int = 0) -> None:
+        super().__init__()
+        self.register_buffer("log_probs", th.tensor(log_probs))
+        self.start = start
+
+    def forward(self, observations: Any, masks: th.Tensor | None) -> th.Tensor:
+        rows = self.log_probs if len(self.log_probs) == 1 else self.log_probs[observations.long() - self.start]
+        return _masked(rows, masks)
+
+
+class _FunctionPrior(nn.Module):
+    """A user's function, called on raw observations as tensors."""
+
+    def __init__(self, learner: Any) -> None:
+        super().__init__()
+        self.inputs, self.function = normalization(learner, undo=True), copy.deepcopy(learner.prior)
+
+    def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        probabilities = self.function(map_arrays(th.clone, self.inputs(observations)))  # It may write to them.
+        if not isinstance(probabilities, th.Tensor):
+            raise TypeError(f"it returns a {type(probabilities).__name__}, not a tensor")
+        return _masked(probabilities.double().log().float(), masks)
+
+
+class _TrainedPrior(nn.Module):
+    """Another model's policy, which sees the observations through its own normaliser."""
+
+    def __init__(self, learner: Any) -> None:
+        super().__init__()
+        self.inputs = nn.Sequential(normalization(learner, undo=True), normalization(learner.prior))
+        self.policy = policy_of(learner.prior)
+
+    def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        return self.policy(self.inputs(observations), masks)
+
+
+def _prior_of(model: Any, only_zeros: bool) -> nn.Module | None:
+    """The model's prior, or ``None`` if it has no say. With ``only_zeros``, its other probabilities have none."""
+    prior, space = getattr(model, "_prior", None), model.observation_space
+    if isinstance(prior, ModelPrior):
+        return _TrainedPrior(model)
+    if isinstance(prior, VectorPrior):
+        return _TablePrior(prior.log_probs(None, None))
+    if not isinstance(prior, TablePrior | FunctionPrior):
+        return None
+    if isinstance(space, spaces.Discrete):
+        return _TablePrior(prior.log_probs(np.arange(space.n) + space.start, None), int(space.start))
+    module, (_, observations) = _FunctionPrior(model), sample_observations(model)
+    try:
+        module(map_arrays(th.tensor, observations), None)
+        return module
+    except Exception as error:
+        if not only_zeros or np.isinf(prior.log_probs(observations, None)).any():
+            role = "forbids some actions" if only_zeros else "takes part in choosing each action"
+            raise ValueError(
+                f"Cannot export this model: the function in prior {role}, and does not run on tensors ({error}). "
+                "Write it in PyTorch, starting from torch.as_tensor(observations), and assign it to model.prior."
+            ) from error
+    warnings.warn(
+        f"The function in prior does not run on tensors, and is left out. Only its zeros change this model's actions, "
+        f"and it gave none for {ROWS} sampled observations. If it has any, write it in PyTorch.",
+        stacklevel=2,
+    )
+    return None

@@ -1,0 +1,56 @@
+"""Made-up inputs for a model, on which it is traced and checked."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.deployment.observations import normalizer_of
+from sb3_softrl.storage.normalizer import observation_moments
+
+ROWS = 128
+# Bounds beyond this say nothing about where observations lie.
+_LARGE_BOUND = 1e6
+
+
+def sample_observations(model: Any) -> tuple[Observations, Observations]:
+    """The same batch at each call: raw, and as ``predict`` takes it."""
+    rng, space, normalizer = np.random.default_rng(0), model.observation_space, normalizer_of(model)
+    moments = {} if normalizer is None else observation_moments(normalizer)
+    raw: Observations
+    if isinstance(space, spaces.Dict):
+        raw = {key: _sample(part, moments.get(key), rng) for key, part in space.items()}
+    else:
+        raw = _sample(space, moments.get(""), rng)
+    return raw, raw if normalizer is None else normalizer.normalize_obs(raw)
+
+
+def sample_masks(model: Any, observations: Observations) -> np.ndarray:
+    """Random masks that each leave an action which the prior allows."""
+    draws = np.random.default_rng(1).random((ROWS, model._mask_parts[-1].stop))
+    allowed = model._prior.allowed(observations, None, ROWS)
+    masks, ranks = draws > 0.5, draws if allowed is None else draws * allowed
+    for part in model._mask_parts:
+        masks[np.arange(ROWS), part.start + ranks[:, part].argmax(axis=1)] = True
+    return masks
+
+
+def _sample(space: Any, moments: Any, rng: np.random.Generator) -> np.ndarray:
+    """A batch from where observations are likely to lie. ``space.sample`` would advance the space's generator."""
+    shape = (ROWS, *space.shape)
+    if not isinstance(space, spaces.Box):
+        sizes = 2 if isinstance(space, spaces.MultiBinary) else space.nvec if space.shape else space.n
+        return (getattr(space, "start", 0) + rng.integers(sizes, size=shape)).astype(space.dtype)
+    if space.dtype == np.uint8:  # Images are large, and so drawn without a detour through floats.
+        return rng.integers(space.low, space.high, shape, np.uint8, endpoint=True)
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    # Each row has its own size, from a tenth to beyond where a normaliser clips.
+    noise = rng.standard_normal(shape) * np.geomspace(0.1, 10, ROWS).reshape(-1, *[1] * len(space.shape))
+    if moments is None:
+        bounded = (low > -_LARGE_BOUND) & (high < _LARGE_BOUND)
+        uniform = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
+        batch = np.where(bounded, uniform, np.clip(0, low, high) + noise)
+    else:
+        batch = moments.mean + np.sqrt(moments.var) * noise
+    return (batch if space.dtype.kind == "f" else batch.round()).clip(low, high).astype(space.dtype)
