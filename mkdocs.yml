@@ -49,6 +49,7 @@ nav:
       - cli.md
       - configs.md
       - sweeps.md
+      - tuning.md
       - plugins.md
       - zoo.md
   - Theory as tools:

@@ -15,7 +15,7 @@ from typing import Any
 
 from sb3_softrl import __version__, experiments
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.experiments.config.expressions import parse_option
+from sb3_softrl.experiments.config.expressions import parse_option, parse_options
 from sb3_softrl.experiments.errors import ExperimentError, is_from_users_code, one_line, printable
 from sb3_softrl.plugins import PluginError, get_algorithm, list_algorithms
 
@@ -27,6 +27,8 @@ _logger = logging.getLogger("sb3_softrl")
 class _KeyValues(argparse.Action):
     """Collect ``key:value`` words into a dict."""
 
+    parse: Callable[[str], Any] = staticmethod(parse_option)
+
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         pairs = getattr(namespace, self.dest, {})
         for word in values:
@@ -35,8 +37,17 @@ class _KeyValues(argparse.Action):
                 raise argparse.ArgumentError(self, f"expected key:value with no space between, got {word!r}")
             if key in pairs:
                 raise argparse.ArgumentError(self, f"duplicate key {key!r}")
-            pairs[key] = parse_option(text)
+            try:
+                pairs[key] = self.parse(text)
+            except ExperimentError as error:
+                raise argparse.ArgumentError(self, f"{key}: {error}") from error
         setattr(namespace, self.dest, pairs)
+
+
+class _KeyLists(_KeyValues):
+    """Collect ``key:a,b,c`` words into a dict of lists."""
+
+    parse = staticmethod(parse_options)
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -99,6 +110,14 @@ def _sweep(**options: Any) -> int:
     return 1 if failures else 0
 
 
+def _tune(**options: Any) -> int:
+    with redirect_stdout(sys.stderr):
+        result = experiments.tune(**options)
+    print(result)
+    _print_path(result.conf_file)
+    return 0
+
+
 def _report(**options: Any) -> int:
     with redirect_stdout(sys.stderr):
         path = experiments.report(**options)
@@ -126,16 +145,27 @@ def _add_env_options(add: Callable[..., Any], device: str = "auto") -> None:
     add("--device", help=f"the PyTorch device (default: {device})")
 
 
-def _add_run_options(add: Callable[..., Any], device: str, eval_freq: int) -> None:
-    """What ``train`` and ``sweep`` share, with the defaults in which they differ."""
-    add("-f", "--log-folder", metavar="DIR", help="the root of the run folders (default: logs)")
-    add("-n", "--n-timesteps", type=_whole_number, metavar="N", help="the budget (default: the config's)")
+def _add_config_options(add: Callable[..., Any], folder: str, device: str) -> None:
+    add("-f", "--log-folder", metavar="DIR", help=f"the root of the run folders (default: {folder})")
+    add("-n", "--n-timesteps", type=_whole_number, metavar="N", help="a run's budget (default: the config's)")
     add("-conf", "--conf-file", metavar="PATH", help="a YAML file in the zoo's format, or a folder of <algo>.yml")
     add("-params", "--hyperparams", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="override the config")
     _add_env_options(add, device)
+
+
+def _add_run_options(add: Callable[..., Any], device: str, eval_freq: int) -> None:
+    """What ``train`` and ``sweep`` share, with the defaults in which they differ."""
+    _add_config_options(add, "logs", device)
     add("--eval-freq", type=_whole_number, metavar="N", help=f"steps between evaluations, or -1 (default: {eval_freq})")
     add("--eval-episodes", type=int, metavar="N", help="episodes per evaluation in training (default: 5)")
     add("--save-freq", type=_whole_number, metavar="N", help="steps between checkpoints (default: every 10 minutes)")
+
+
+def _add_pool_options(add: Callable[..., Any]) -> None:
+    add("--episodes", type=int, metavar="N", help="episodes that score each final model (default: 100)")
+    add("--stochastic", dest="deterministic", action="store_false", help="sample the actions in those episodes")
+    add("-j", "--jobs", type=int, metavar="N", help="runs at a time on this machine (default: one per core)")
+    add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
 
 
 def _add_train_options(add: Callable[..., Any]) -> None:
@@ -177,13 +207,25 @@ def _add_sweep_options(add: Callable[..., Any]) -> None:
     several = {"nargs": "+", "action": "extend", "required": True}
     add("--algo", dest="algos", metavar="ALGO", help="names from `softrl list`", **several)
     add("--env", dest="envs", metavar="ENV", help="Gymnasium ids", **several)
+    add("--grid", nargs="+", action=_KeyLists, metavar="KEY:A,B", help="config values to compare, in every combination")
     add("--seeds", type=int, metavar="N", help="how many seeds for each pair (default: 5)")
     add("--first-seed", type=int, metavar="N", help="the seeds count up from this one (default: 0)")
     _add_run_options(add, device="cpu", eval_freq=-1)
-    add("--episodes", type=int, metavar="N", help="episodes that score each final model (default: 100)")
-    add("--stochastic", dest="deterministic", action="store_false", help="sample the actions in those episodes")
-    add("-j", "--jobs", type=int, metavar="N", help="runs at a time on this machine (default: one per core)")
-    add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
+    _add_pool_options(add)
+
+
+def _add_tune_options(add: Callable[..., Any]) -> None:
+    add("--algo", required=True, help="a name from `softrl list`")
+    add("--env", required=True, help="a Gymnasium id")
+    add("--trials", type=int, metavar="N", help="how many configs to try (default: 50)")
+    add("--finalists", type=int, metavar="N", help="how many of the best are trained again (default: 3)")
+    add("--seeds", type=int, metavar="N", help="fresh seeds for each finalist (default: 5)")
+    add("--seed", type=int, help="the seed of the search and of the trials (default: 0)")
+    add("--search-space", metavar="MODULE.FUNCTION", help="from an Optuna trial to config keys (default: the algo's)")
+    add("--no-prune", dest="prune", action="store_false", help="train every trial to its end")
+    _add_config_options(add, "studies", device="cpu")
+    add("--eval-episodes", type=int, metavar="N", help="episodes per evaluation that may prune a trial (default: 10)")
+    _add_pool_options(add)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -205,6 +247,7 @@ def _parser() -> argparse.ArgumentParser:
     add("runs", nargs="+", metavar="RUN", help="run folders")
     add("-o", "--output", metavar="PNG", help="default: curves.png, in the folder of a single run or else here")
     _add_sweep_options(command("sweep", _sweep, "train and score a grid of algorithms, envs and seeds"))
+    _add_tune_options(command("tune", _tune, "search for a better config with Optuna"))
     add = command("report", _report, "summarise the runs in a folder as a table, CSV files and curves")
     add("folder", metavar="DIR", help="a folder with runs in it, at any depth")
     add("-o", "--output", metavar="DIR", help="where to write the files (default: the same folder)")

@@ -174,7 +174,8 @@ def test_the_manuals_configs_train(softrl, tmp_path):
 
 
 def test_every_command_in_the_manual_parses_and_every_option_is_in_the_manual():
-    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("cli", "configs", "plugins", "zoo", "sweeps")]
+    names = ("cli", "configs", "plugins", "zoo", "sweeps", "tuning")
+    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in names]
     manual, parser = "\n".join(pages), cli._parser()
     examples = re.findall(r"^softrl (.*)", manual.replace("\\\n", ""), flags=re.MULTILINE)
     commands = parser._subparsers._group_actions[0].choices

@@ -1,4 +1,4 @@
-"""Train from a config, resume, evaluate, plot, sweep and report: the command line as functions."""
+"""Train from a config, resume, evaluate, plot, sweep, tune and report: the command line as functions."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sb3_softrl.experiments.runs.supervision import TrainingInterrupted
     from sb3_softrl.experiments.runs.training import resume, train
     from sb3_softrl.experiments.sweeps.grid import Outcome, sweep
+    from sb3_softrl.experiments.tuning.search import Tuning, tune
 
 __all__ = [
     "Evaluation",
@@ -20,6 +21,7 @@ __all__ = [
     "Outcome",
     "Run",
     "TrainingInterrupted",
+    "Tuning",
     "evaluate",
     "load_run",
     "plot",
@@ -27,6 +29,7 @@ __all__ = [
     "resume",
     "sweep",
     "train",
+    "tune",
 ]
 
 # As in the top-level package, a name is imported on first use, which keeps `softrl --help` free of torch.
@@ -36,6 +39,7 @@ _MODULES = {
     "Outcome": "sweeps.grid",
     "Run": "runs.folder",
     "TrainingInterrupted": "runs.supervision",
+    "Tuning": "tuning.search",
     "evaluate": "runs.evaluation",
     "load_run": "runs.restoring",
     "plot": "reports.plots",
@@ -43,6 +47,7 @@ _MODULES = {
     "resume": "runs.training",
     "sweep": "sweeps.grid",
     "train": "runs.training",
+    "tune": "tuning.search",
 }
 
 

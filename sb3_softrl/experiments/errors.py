@@ -14,7 +14,7 @@ from types import CodeType
 # What these raise is about the values that they were given. Code from anywhere else is the user's.
 _LIBRARIES = {
     *("sb3_softrl", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "torch", "numpy", "scipy"),
-    *("cloudpickle", "filelock", "tqdm", "tensorboard", "matplotlib", "PIL", "moviepy"),
+    *("cloudpickle", "filelock", "tqdm", "tensorboard", "matplotlib", "PIL", "moviepy", "optuna"),
     *sys.stdlib_module_names,
 }
 

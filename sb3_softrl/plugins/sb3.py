@@ -1,8 +1,9 @@
-"""The plugin that registers SB3's and sb3-contrib's algorithms under their rl-zoo names."""
+"""The plugin that registers SB3's and sb3-contrib's algorithms under their rl-zoo names, where they have one."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
+from sb3_softrl.plugins import search_spaces
 from sb3_softrl.plugins.hooks import hookimpl
 from sb3_softrl.plugins.spec import AlgorithmSpec
 
@@ -15,11 +16,13 @@ _CLASSES = {
     "td3": "stable_baselines3:TD3",
     "ars": "sb3_contrib:ARS",
     "crossq": "sb3_contrib:CrossQ",
+    "maskable_ppo": "sb3_contrib:MaskablePPO",
     "ppo_lstm": "sb3_contrib:RecurrentPPO",
     "qrdqn": "sb3_contrib:QRDQN",
     "tqc": "sb3_contrib:TQC",
     "trpo": "sb3_contrib:TRPO",
 }
+_SEARCH_SPACES = {"ppo": search_spaces.ppo, "maskable_ppo": search_spaces.ppo}
 
 
 def _zoo_config(name: str) -> Path | None:
@@ -33,4 +36,7 @@ def _zoo_config(name: str) -> Path | None:
 
 @hookimpl
 def softrl_algorithms() -> list[AlgorithmSpec]:
-    return [AlgorithmSpec(name=name, cls=path, config=_zoo_config(name)) for name, path in _CLASSES.items()]
+    return [
+        AlgorithmSpec(name=name, cls=path, config=_zoo_config(name), search_space=_SEARCH_SPACES.get(name))
+        for name, path in _CLASSES.items()
+    ]

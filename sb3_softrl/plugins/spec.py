@@ -26,7 +26,8 @@ class AlgorithmSpec:
     :param name: What follows ``--algo``, and the folder of its runs: lower-case letters, digits, ``_`` and ``-``.
     :param cls: A subclass of SB3's ``BaseAlgorithm``, or ``"module:Class"`` to put off importing it until it is used.
     :param config: A YAML file in the rl-zoo format, used when ``-conf`` is not given.
-    :param search_space: A function from an Optuna trial to constructor arguments, for ``softrl zoo train -optimize``.
+    :param search_space: A function from an Optuna trial to constructor arguments, for ``softrl tune``. The trial's
+        ``user_attrs`` may hold ``reward_scale``, the size of the env's rewards, and ``fixed``, the keys of ``-params``.
     """
 
     def __init__(

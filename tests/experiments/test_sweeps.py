@@ -1,10 +1,10 @@
+import csv
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -13,11 +13,24 @@ import psutil
 import pytest
 
 from sb3_softrl.cli import main
-from sb3_softrl.experiments import ExperimentError, Run, evaluate, resume, sweep
-from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.runs.scores import measure_score
+from sb3_softrl.experiments import ExperimentError, Run, evaluate, report, resume, sweep
+from sb3_softrl.experiments.config.expressions import parse_options
 from sb3_softrl.experiments.sweeps import jobs, pools
-from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, SPY, interrupted, quick, signal_at, weights
+from tests.experiments.toys import (
+    MODULE,
+    PLAIN,
+    ROOT,
+    SMALL,
+    SPY,
+    dawdle,
+    dawdler,
+    forget,
+    interrupted,
+    quick,
+    signal_at,
+    wait_for,
+    weights,
+)
 
 TINY = {"conf_file": PLAIN, "gym_packages": [MODULE], "hyperparams": SMALL, "episodes": 2}
 
@@ -30,24 +43,6 @@ def words(folder, callback, *options):
     ]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.1)
-    return result
-
-
-def dawdle(marker):
-    return {f"{MODULE}.DawdleOnce": {"step": 100, "marker": str(marker)}}
-
-
-def dawdler(marker):
-    """Wait until a run dawdles, and return its parent process and its own."""
-    text = wait_for(lambda: marker.exists() and marker.read_text())
-    return [psutil.Process(int(pid)) for pid in text.split()]
-
-
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -58,19 +53,6 @@ def has_ended(process):
 def same_as_alone(run, scratch):
     alone = quick(scratch, env="CartPole-v1", n_timesteps=256, seed=run.seed, num_threads=1)
     return np.array_equal(weights(run.path), weights(alone.path))
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """Do the jobs in this process, which is quicker, and list their folders."""
-    folders = []
-
-    def run_job(folder, scoring, should_stop):
-        folders.append(folder)
-        measure_score(resume(folder), scoring.episodes, scoring.deterministic)
-
-    monkeypatch.setattr(pools, "run_job", run_job)
-    return folders
 
 
 @pytest.mark.slow
@@ -112,7 +94,7 @@ def test_a_job_waits_for_its_sweep_on_another_descriptor_than_stdin(tmp_path, mo
     monkeypatch.setattr(jobs.logging, "basicConfig", Mock())
     os.dup2(read, 0)
     try:
-        assert jobs._main(str(tmp_path), "{}") == 1
+        assert jobs._main(str(tmp_path), '{"episodes": 1, "deterministic": true}') == 1
         os.write(write, b"x")
         assert (os.read(0, 1), os.read(readers[0], 1)) == (b"", b"x")
     finally:
@@ -137,11 +119,18 @@ def test_a_score_that_is_not_finite_fails_the_run(tmp_path, started):
 
 
 def test_a_damaged_run_is_passed_over_and_an_older_ones_missing_keys_are_the_defaults(tmp_path, started):
-    old, damaged = (quick(tmp_path, seed=seed) for seed in (0, 1))
-    write_mapping(old.path / "Pay-v0/config.yml", {key: value for key, value in old.config.items() if key != "gamma"})
+    old, damaged = interrupted(tmp_path, n_timesteps=64, step=20), quick(tmp_path, seed=1)
+    forget(old.path, "gamma")
     (damaged.path / "Pay-v0/config.yml").unlink()
-    outcomes = sweep("kl_ppo", "Pay-v0", seeds=2, log_folder=tmp_path, jobs=1, **TINY)
+    options = {**TINY, "hyperparams": old.args["hyperparams"], "seeds": 2, "log_folder": tmp_path, "jobs": 1}
+    outcomes = sweep("kl_ppo", "Pay-v0", grid={"gamma": [0.99]}, **options)
     assert [(one.run.path.name, one.mean_return) for one in outcomes] == [("Pay-v0_1", 5), ("Pay-v0_3", 5)]
+    assert outcomes[0].variant == {"gamma": 0.99}
+    assert [one.skipped for one in sweep("kl_ppo", "Pay-v0", **options)] == [True, True]
+    report(tmp_path)
+    assert (tmp_path / "report.csv").read_text().splitlines()[1].startswith("Pay-v0,kl_ppo,2,")
+    with pytest.raises(ExperimentError, match=r"without the key gamma, and this sweep has 0\.5"):
+        sweep("kl_ppo", "Pay-v0", **{**options, "hyperparams": options["hyperparams"] | {"gamma": 0.5}})
 
 
 @pytest.mark.slow
@@ -216,6 +205,36 @@ def test_a_broken_run_takes_the_new_device_and_a_damaged_score_is_measured_again
     assert (again.mean_return, again.skipped) == (5, False)
 
 
+def test_a_grid_runs_every_combination_resumes_and_is_reported_by_what_differs(tmp_path, started, capsys):
+    command = ["sweep", "--algo", "kl_ppo", "--env", f"{MODULE}:Pay-v0", "-conf", str(PLAIN), "-f", str(tmp_path)]
+    command += ["--seeds", "1", "--episodes", "2", "-j", "1", "-params", *(f"{k}:{v}" for k, v in SMALL.items())]
+    assert main([*command, "--grid", "gamma:0.5,0.99", "env_kwargs:dict(pay=1),dict(pay=2)"]) == 0
+    assert "gamma=0.99, env_kwargs={'pay': 2}, seed 0: mean return 10.00" in capsys.readouterr().out
+    assert main([*command, "--grid", "gamma:0.9,5e-1", "env_kwargs:dict(pay=2)"]) == 0
+    assert main([*command, "gamma:0.5", "--env-kwargs", "pay:1"]) == 0
+    assert len(started) == 5, "only gamma=0.9 was new"
+    assert main([*command, "vf_coef:0.1", "--grid", "gamma:0.5"]) == 1
+
+    report(tmp_path)
+    with (tmp_path / "report.csv").open() as file:
+        means = {row["algorithm"]: float(row["mean"]) for row in csv.DictReader(file)}
+    pairs = [(1, 0.5), (2, 0.5), (1, 0.99), (2, 0.99), (2, 0.9)]
+    assert means == {f"kl_ppo (env_kwargs={{'pay': {pay}}}, gamma={gamma})": 5 * pay for pay, gamma in pairs}
+
+
+def test_a_grids_values_are_split_outside_brackets_and_quotes():
+    assert parse_options("[8,8],lin_1e-3,None,'a,b',dict(a=1,b=')')") == [
+        [8, 8],
+        "lin_1e-3",
+        None,
+        "a,b",
+        {"a": 1, "b": ")"},
+    ]
+    for text in ("1,", "[1,2"):
+        with pytest.raises(ExperimentError, match="expected values"):
+            parse_options(text)
+
+
 def test_a_run_of_train_counts_unless_it_began_from_a_trained_agent(tmp_path, started):
     first = quick(tmp_path, seed=0)
     quick(tmp_path, seed=1, trained_agent=first.path)
@@ -232,6 +251,10 @@ def test_a_run_of_train_counts_unless_it_began_from_a_trained_agent(tmp_path, st
         ({"env_kwargs": {"pai": 2}}, "Pay-v0: env_kwargs: unknown key 'pai'; did you mean 'pay'"),
         ({"envs": "AnyArguments-v0", "env_kwargs": {"wage": 2}}, "unexpected keyword argument 'wage'"),
         ({"hyperparams": {"env_wrapper": "gymnasium.wrappers.TimeLimt"}}, "did you mean 'TimeLimit'"),
+        ({"grid": {"gama": [0.9]}}, "--grid: unknown key 'gama'; did you mean 'gamma'"),
+        ({"grid": {"gamma": [0.9, "9e-1"]}}, "comes twice"),
+        ({"grid": {"prior": "uniform"}}, "prior needs a list of values"),
+        ({"grid": {"n_steps": [8, 16]}}, "--grid varies n_steps, and -params or -n fixes it"),
         ({"seeds": 0}, "seeds must be"),
         ({"jobs": 2, "scheduler": "127.0.0.1:1"}, "--jobs is for this machine"),
     ],
@@ -250,30 +273,6 @@ def test_a_folder_that_comes_back_finished_loses_its_checkpoint(tmp_path):
     pools._unpack(pools._pack(away), run.path)
     assert evaluate(run.path, episodes=1).timesteps == 256
     assert not list(run.path.glob("checkpoint*"))
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """A scheduler's address and its two workers, each a process that listens on 127.0.0.1 only."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    processes, record = [], tmp_path / "scheduler.json"
-
-    def start(name, *arguments):
-        (tmp_path / name).mkdir()
-        local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-        processes.append(subprocess.Popen([sys.executable, "-m", "dask", *arguments, *local], cwd=tmp_path / name))
-
-    try:
-        start("scheduler", "scheduler", "--port", "0", "--scheduler-file", record)
-        wait_for(lambda: record.exists() and record.read_text().endswith("}"))
-        address = json.loads(record.read_text())["address"]
-        for name in ("worker1", "worker2"):
-            start(name, "worker", address, "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path / name)
-        yield address, processes[1:]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 @pytest.mark.slow

@@ -28,12 +28,12 @@ def test_every_registered_algorithm_trains_resumes_and_evaluates(algo, tmp_path)
     on_policy, off_policy = {"n_steps": 16, "batch_size": 16}, {"learning_starts": 28, "batch_size": 8}
     short = {"n_steps": 8}
     params = {
-        **dict.fromkeys(["ppo", "ppo_lstm", "trpo", "kl_ppo", "kl_trpo"], on_policy),
+        **dict.fromkeys(["ppo", "maskable_ppo", "ppo_lstm", "trpo", "kl_ppo", "kl_trpo"], on_policy),
         **dict.fromkeys(["ddpg", "sac", "td3", "tqc", "crossq", "soft_ql", "dqn", "qrdqn", "soft_dqn"], off_policy),
         **dict.fromkeys(["reinforce", "soft_pg"], short),
         "ars": {"n_delta": 1},
     }.get(algo, {})
-    env = "CartPole-v1" if "dqn" in algo else "Pendulum-v1"
+    env = "CartPole-v1" if "dqn" in algo else "OwnMasks-v0" if "mask" in algo else "Pendulum-v1"
     options = {"env": env, "env_kwargs": {"max_episode_steps": 4}, "n_timesteps": 32, "eval_freq": 16}
     run = interrupted(tmp_path, algo, {**params, "callback": signal_at(3, "SIGTERM", tmp_path)}, **options)
     result = evaluate(resume(run.path).path, episodes=2)

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch as th
 from gymnasium.envs.toy_text.taxi import TaxiEnv
@@ -20,6 +21,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_softrl.experiments import TrainingInterrupted, load_run, train
+from sb3_softrl.experiments.config.yaml_files import read_mapping, write_mapping
 
 MODULE = __name__
 ROOT = Path(__file__).parents[2]
@@ -52,6 +54,34 @@ def interrupted(tmp_path, algo="kl_ppo", params=None, step=100, name="SIGTERM", 
 
 def weights(path):
     return load_run(path)[0].policy.parameters_to_vector()
+
+
+def forget(folder, key):
+    """Make a run folder look as if its class had not had the argument `key`."""
+    (path,) = folder.glob("*/config.yml")
+    write_mapping(path, {name: value for name, value in read_mapping(path).items() if name != key})
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+def dawdle(marker):
+    return {f"{MODULE}.DawdleOnce": {"step": 100, "marker": str(marker)}}
+
+
+def dawdler(marker):
+    """Wait until a run dawdles, and return its parent process and its own."""
+    text = wait_for(lambda: marker.exists() and marker.read_text())
+    return [psutil.Process(int(pid)) for pid in text.split()]
+
+
+def pay_space(trial):
+    return {"env_kwargs": {"pay": trial.suggest_float("pay", 2, 3)}}
 
 
 class Pay(gym.Env):

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import pkgutil
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -44,6 +45,20 @@ def parse_option(text: str) -> Any:
     except ExperimentError:
         return text
     return text if isinstance(value, Name) else value
+
+
+def parse_options(text: str) -> list[Any]:
+    """Read ``a,b,c`` as :func:`parse_option` reads each. A comma within brackets or quotes separates nothing."""
+    parts, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, flags=re.DOTALL):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += token
+    if depth or not all(part.strip() for part in parts):
+        raise ExperimentError(f"expected values with a comma and no space between them, got {text!r}")
+    return [parse_option(part.strip()) for part in parts]
 
 
 def _value(node: ast.expr) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.experiments.config.hyperparameters import class_defaults
 from sb3_softrl.experiments.errors import ExperimentError, check_count, describe, is_from_users_code, printable, require
 from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
 from sb3_softrl.experiments.reports.plots import line_style, new_figure, save_figure
@@ -17,6 +18,7 @@ from sb3_softrl.experiments.reports.tables import csv_table, markdown_table, mar
 from sb3_softrl.experiments.runs.folder import Run, make_folder, run_folders
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
 from sb3_softrl.experiments.runs.scores import RunScore, measure_score, read_score
+from sb3_softrl.plugins import PluginError, get_algorithm
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +122,14 @@ def _legend(groups: list[_Group]) -> str:
     return _LEGEND.format(episodes=" or ".join(map(str, episodes)), actions=" or ".join(actions))
 
 
+def _defaults(algo: str) -> dict[str, Any]:
+    """A config that was written before an argument existed counts as having its default, as in a sweep."""
+    try:
+        return class_defaults(get_algorithm(algo).cls)
+    except PluginError:  # scored runs can be reported where their plugin is not installed
+        return {}
+
+
 def _settings(run: Run, score: RunScore) -> dict[str, Any]:
     settings = {str(key): value for key, value in run.config.items()}
     settings |= {"deterministic": score.deterministic, "episodes": score.episodes}
@@ -139,7 +149,8 @@ def _group(scored: list[_Scored], root: Path, left_out: list[tuple[Path, str]]) 
 
     groups = []
     for (env, name), members in sorted(folders.items()):
-        settings = [_settings(*member) for member in members]
+        defaults = _defaults(members[0][0].algo)
+        settings = [defaults | _settings(*member) for member in members]
         keys = sorted(
             key for key in set().union(*settings) if any(s.get(key) != settings[0].get(key) for s in settings)
         )

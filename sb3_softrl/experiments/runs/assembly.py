@@ -40,7 +40,7 @@ from sb3_softrl.experiments.runs.hardware import check_device
 from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state
 from sb3_softrl.experiments.runs.restoring import find_model, load_model, normalizer_of
-from sb3_softrl.experiments.runs.supervision import Supervisor
+from sb3_softrl.experiments.runs.supervision import Referee, Supervisor
 from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
@@ -57,7 +57,7 @@ def env_origin(run: Run, source: str) -> str:
 
 
 def assemble(
-    run: Run, source: str, progress: bool, resources: ExitStack
+    run: Run, source: str, progress: bool, resources: ExitStack, referee: Referee | None = None
 ) -> tuple[BaseAlgorithm, Supervisor, list[BaseCallback]]:
     """
     Build what ``run`` needs to learn, from its checkpoint if it has one.
@@ -109,11 +109,11 @@ def assemble(
             resources.callback(close_env, eval_env)
             if options.eval_env_kwargs:
                 check_for_correct_spaces(eval_env, env.observation_space, env.action_space)
-    with blame_setting(source or f"{run.algo} on {run.env_id}", *SETUP_ERRORS, checks=_constructor_code(cls)):
+    with blame_setting(source or f"{run.algo} on {run.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
         callbacks = [build() for build in factories(run.config, "callback")]
         if not all(isinstance(callback, BaseCallback) for callback in callbacks):
             raise ExperimentError("callback must list subclasses of SB3's BaseCallback")
-        model = _resumed_model(cls, run, env, seed) if state else _new_model(cls, run, env, start)
+        model = _resumed_model(cls, run, env, seed) if state else new_model(cls, run, env, start)
 
     callbacks += plugin_callbacks(run)
     model.set_logger(_logger(run))
@@ -133,11 +133,11 @@ def assemble(
         mininterval=0.1 if sys.stderr.isatty() else 30.0,  # a log file needs no ten lines a second
     )
     resources.callback(bar.close)
-    deterministic = is_evaluated_deterministically(spec)
-    return model, Supervisor(run, eval_env, deterministic, bar, state.get("wall_time", 0.0)), callbacks
+    referee = referee or Referee(is_evaluated_deterministically(spec))
+    return model, Supervisor(run, eval_env, referee, bar, state.get("wall_time", 0.0)), callbacks
 
 
-def _constructor_code(cls: type) -> list[CodeType]:
+def constructor_code(cls: type) -> list[CodeType]:
     """A plugin's constructor is not the user's code: it passes the config on, and checks it."""
     return [inspect.unwrap(init).__code__ for init in constructors(cls)]
 
@@ -161,7 +161,7 @@ def _load_prior(path: Path, env: VecEnv, device: str) -> BaseAlgorithm:
     return prior
 
 
-def _new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
+def new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
         arguments["prior"] = _load_prior(path, env, run.options.device)
@@ -173,7 +173,7 @@ def _new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> Base
     except MemoryError as error:
         raise ExperimentError(f"out of memory ({error}); {memory_advice(run.config)}") from error
     except RuntimeError as error:  # PyTorch's, for a layer that is too large or does not fit its input
-        if is_from_users_code(error, _constructor_code(cls)):
+        if is_from_users_code(error, constructor_code(cls)):
             raise
         raise ExperimentError(f"can't build the policy; check policy and policy_kwargs: {error}") from error
     if start:

@@ -74,6 +74,11 @@ def read_evaluations(folder: Path) -> dict[str, np.ndarray]:
     return columns
 
 
+def evaluation_means(folder: Path) -> list[float]:
+    """The mean return of each evaluation in training."""
+    return [float(np.mean(returns)) for returns in read_evaluations(folder).get("results", [])]
+
+
 def _write_evaluations(folder: Path, evaluations: dict[str, Any]) -> None:
     with atomic_write(folder / EVALUATIONS) as file:
         np.savez(file, **evaluations)

@@ -5,15 +5,16 @@ import math
 import shlex
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
-from sb3_softrl.experiments.errors import describe
+from sb3_softrl.experiments.errors import ExperimentError, describe
 from sb3_softrl.experiments.runs.checkpoints import save_checkpoint, save_checkpoint_buffer, save_final
 from sb3_softrl.experiments.runs.episodes import play
 from sb3_softrl.experiments.runs.folder import Run
@@ -38,6 +39,23 @@ class TrainingInterrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+class Dismissed(ExperimentError):
+    """A run is not worth finishing, nor a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Referee:
+    """
+    Has the say in a run's evaluations.
+
+    :param deterministic: Whether they take the most likely action.
+    :param judge: Called after each is logged. It may raise :class:`Dismissed`.
+    """
+
+    deterministic: bool
+    judge: Callable[[], None] = lambda: None
+
+
 class _EvaluationAbandoned(Exception):
     pass
 
@@ -55,9 +73,9 @@ class Supervisor(BaseCallback):
 
     softrl_passive = True
 
-    def __init__(self, run: Run, eval_env: VecEnv | None, deterministic: bool, bar: tqdm, wall_time: float) -> None:
+    def __init__(self, run: Run, eval_env: VecEnv | None, referee: Referee, bar: tqdm, wall_time: float) -> None:
         super().__init__()
-        self._run, self._eval_env, self._deterministic, self._bar = run, eval_env, deterministic, bar
+        self._run, self._eval_env, self._referee, self._bar = run, eval_env, referee, bar
         #: Whether the env was reset and training has begun.
         self.started = False
         self.stop = StopRequest(self.interruption, self._is_busy, self._save_hung_run)
@@ -189,7 +207,7 @@ class Supervisor(BaseCallback):
             sync_envs_normalization(self.training_env, env)
         with suppress(_EvaluationAbandoned):
             episodes = self._run.options.eval_episodes
-            returns, lengths = play(self.model, env, episodes, self._deterministic, self._abandon_if_overdue)
+            returns, lengths = play(self.model, env, episodes, self._referee.deterministic, self._abandon_if_overdue)
             self._evaluated_at = step
             append_evaluation(self._run.path, step, returns, lengths)
             mean_return = float(np.mean(returns))
@@ -198,4 +216,5 @@ class Supervisor(BaseCallback):
             if mean_return > self._best:
                 self._best = mean_return
                 save_model(self.model, self._run, self._run.path / BEST, mean_return=mean_return)
+            self._referee.judge()
         self._clock_origin += time.monotonic() - started

@@ -24,6 +24,7 @@ from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, fol
 from sb3_softrl.experiments.runs.hardware import limited_threads
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.restoring import find_model
+from sb3_softrl.experiments.runs.supervision import Dismissed, Referee
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
@@ -146,7 +147,12 @@ def resume(path: PathLike, *, device: str | None = None, num_threads: int | None
     :param num_threads: The number of threads, in place of the run's.
     :param progress: Show a progress bar.
     """
-    run = Run.open(path)
+    here = {key: value for key, value in [("device", device), ("num_threads", num_threads)] if value is not None}
+    return continue_run(Run.open(path), here, progress)
+
+
+def continue_run(run: Run, here: dict[str, Any], progress: bool = False, referee: Referee | None = None) -> Run:
+    """:param here: Options in place of the run's, for this part of it."""
     if run.format_version is None:
         raise ExperimentError(f"rl_zoo3 wrote {run.path} and kept no state to resume from; start from its zip with -i")
     with exclusive(run.path):
@@ -159,15 +165,21 @@ def resume(path: PathLike, *, device: str | None = None, num_threads: int | None
         cls = get_algorithm(run.algo).cls
         with blame(source):
             config = check_block(run.config, cls)
-        here = {key: value for key, value in [("device", device), ("num_threads", num_threads)] if value is not None}
-        _learn(dataclasses.replace(run, config=config, args={**run.args, **here}), source, progress)
+        resumed = dataclasses.replace(run, config=config, args={**run.args, **here})
+        _learn(resumed, source, progress, referee=referee)
     return run
 
 
-def _learn(run: Run, source: str, progress: bool, on_started: Callable[[], object] = lambda: None) -> None:
+def _learn(
+    run: Run,
+    source: str,
+    progress: bool,
+    on_started: Callable[[], object] = lambda: None,
+    referee: Referee | None = None,
+) -> None:
     # The signals are listened to for longest, because closing an env may hang too.
     with limited_threads(run.options.num_threads), ExitStack() as signals, ExitStack() as resources:
-        model, supervisor, callbacks = assemble(run, source, progress, resources)
+        model, supervisor, callbacks = assemble(run, source, progress, resources, referee)
         # SB3 adds the steps already taken to this budget, so schedules go on where they stopped.
         remaining = max(0, run.config["n_timesteps"] - model.num_timesteps)
         options = {"reset_num_timesteps": model.num_timesteps == 0, **_log_interval(model, run)}
@@ -175,6 +187,8 @@ def _learn(run: Run, source: str, progress: bool, on_started: Callable[[], objec
         try:
             model.learn(remaining, callback=[*callbacks, supervisor], **options)
             supervisor.finish()
+        except Dismissed:
+            raise
         except BaseException as error:
             if supervisor.started or supervisor.stop.number:
                 on_started()

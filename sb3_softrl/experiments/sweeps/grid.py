@@ -1,15 +1,14 @@
-"""Train and score a grid of algorithms, envs and seeds."""
+"""Train and score a grid of algorithms, envs, settings and seeds."""
 
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from sb3_softrl.experiments.config.environments import (
     check_env_arguments,
@@ -17,29 +16,20 @@ from sb3_softrl.experiments.config.environments import (
     find_env,
     is_evaluated_deterministically,
 )
-from sb3_softrl.experiments.config.hyperparameters import class_defaults
-from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable, require
-from sb3_softrl.experiments.runs.folder import (
-    LOCK,
-    Run,
-    claim_folder,
-    exclusive,
-    folder_name,
-    make_folder,
-    run_folders,
-    settings_dir,
-    write_settings,
-)
+from sb3_softrl.experiments.config.hyperparameters import check_block
+from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable
+from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
 from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring
-from sb3_softrl.experiments.sweeps.pools import run_locally, run_on_cluster
-from sb3_softrl.experiments.termination import exit_on_termination
+from sb3_softrl.experiments.sweeps.placement import place
+from sb3_softrl.experiments.sweeps.pools import check_pool, open_pool
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
+
+_MAX_VARIANTS = 1000
 
 
 @dataclass(frozen=True)
@@ -51,15 +41,18 @@ class Outcome:
     :param mean_return: Its final model's mean return, or None if it failed.
     :param error: Why it failed, or None. The details are in ``sweep.log`` in its folder.
     :param skipped: Whether it was already finished and scored.
+    :param variant: Its value of each key of the ``grid``.
     """
 
     run: Run
     mean_return: float | None
     error: str | None = None
     skipped: bool = False
+    variant: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        name = f"{self.run.algo} on {self.run.env_id}, seed {self.run.seed}"
+        settings = "".join(f", {key}={value}" for key, value in self.variant.items())
+        name = printable(f"{self.run.algo} on {self.run.env_id}{settings}, seed {self.run.seed}")
         if self.error is not None:
             return printable(f"{name}: FAILED: {self.error} (see {self.run.path / LOG})")
         return f"{name}: mean return {self.mean_return:.2f}" + (" (finished earlier)" if self.skipped else "")
@@ -69,6 +62,7 @@ def sweep(
     algos: str | Iterable[str],
     envs: str | Iterable[str],
     *,
+    grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: int = 5,
     first_seed: int = 0,
     log_folder: PathLike = "logs",
@@ -94,13 +88,14 @@ def sweep(
 
     :param algos: Registered names.
     :param envs: Gymnasium ids. A new process must find them, so name a module that registers one in ``gym_packages``.
+    :param grid: Keys of the config, each with the values to compare. Every combination is run.
     :param seeds: How many seeds to run.
     :param first_seed: The seeds count up from this one.
     :param episodes: How many episodes score each final model.
     :param deterministic: As in :func:`evaluate`.
     :param jobs: Runs at a time on this machine; by default one per core.
     :param scheduler: The address of a Dask scheduler, whose workers then do the runs.
-    :return: One outcome per run, by algorithm, env and seed.
+    :return: One outcome per run, by algorithm, env, combination and seed.
     :raises ExperimentError: Before any run starts, if a name or a config is wrong or differs from an earlier run's.
     :raises SystemExit: After SIGTERM or SIGHUP, once the runs under way have written a checkpoint.
     """
@@ -108,106 +103,118 @@ def sweep(
     check_count("seeds", seeds, most=10_000)
     check_count("first_seed", first_seed, least=0, most=2**32 - seeds)
     check_count("episodes", episodes)
-    if jobs is not None:
-        check_count("jobs", jobs)
-    if scheduler is not None:
-        require("distributed", "cluster")
-        if jobs is not None:
-            raise ExperimentError("--jobs is for this machine; on a cluster, each thread of a worker takes one run")
-    pairs = itertools.product(_names(algos), _names(envs))
-    plans = [plan_run(RunOptions.pick({**shared, "algo": algo, "env": env}))[0] for algo, env in pairs]
+    check_pool(jobs, scheduler)
+    variants = _variants(grid or {}, fixed_keys(hyperparams, n_timesteps))
+    plans = []
+    for algo, env in itertools.product(_names(algos), _names(envs)):
+        plan, _ = plan_run(RunOptions.pick({**shared, "algo": algo, "env": env}))
+        plans += _vary(plan, variants, env_kwargs)
     for plan in plans:
-        with blame(plan.env_id):
-            check_env_arguments(find_env(plan.env_id), plan.config.get("env_kwargs", {}))
-            for key in ("env_wrapper", "vec_env_wrapper", "callback") if scheduler is None else ():
-                factories(plan.config, key)  # on a cluster, only the workers need have them
-    runs = _place(plans, range(first_seed, first_seed + seeds), Path(log_folder).expanduser())
-
-    outcomes, todo = {}, {}
-    for path, run in runs.items():
-        most_likely = is_evaluated_deterministically(find_env(run.env_id)) if deterministic is None else deterministic
-        scoring, score = Scoring(episodes, most_likely), None
-        with suppress(ExperimentError):  # a damaged score is measured again
-            score = read_score(run)
-        if score and Scoring(score.episodes, score.deterministic) == scoring:
-            outcomes[path] = Outcome(run, score.mean_return, skipped=True)
-        else:
-            todo[path] = scoring
-    logger.info("Runs in %s: %d finished earlier, %d to do", log_folder, len(outcomes), len(todo))
-    if todo:
-        results = run_locally(todo, jobs) if scheduler is None else run_on_cluster(todo, scheduler)
-        with exit_on_termination(), closing(results):
-            for path, error in results:
-                outcomes[path] = _outcome(runs[path], error)
-                logger.info("[%d/%d] %s", len(outcomes), len(runs), outcomes[path])
-    return [outcomes[path] for path in runs]
+        check_plan(plan, here=scheduler is None)
+    runs = place(plans, range(first_seed, first_seed + seeds), Path(log_folder).expanduser(), list(grid or {}))
+    labels = [{key: plan.config.get(key) for key in grid or {}} for plan in plans for _ in range(seeds)]
+    return finish(runs, labels, episodes, deterministic, jobs, scheduler)
 
 
 def _names(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _outcome(run: Run, error: str | None) -> Outcome:
+def fixed_keys(hyperparams: dict[str, Any] | None, n_timesteps: int | None) -> list[str]:
+    """The keys of the config that ``-params`` and ``-n`` set."""
+    return [*(hyperparams or {}), *([] if n_timesteps in (None, -1) else ["n_timesteps"])]
+
+
+def _variants(grid: Mapping[str, Iterable[Any]], fixed: list[str]) -> list[dict[str, Any]]:
+    """Every combination of the grid's values."""
+    columns = {}
+    for key, values in grid.items():
+        if key in fixed:
+            raise ExperimentError(f"--grid varies {key}, and -params or -n fixes it; keep one of the two")
+        columns[key] = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else []
+        if not columns[key]:
+            raise ExperimentError(f"--grid: {key} needs a list of values, got {values!r}")
+    if (count := math.prod(map(len, columns.values()))) > _MAX_VARIANTS:
+        raise ExperimentError(f"--grid has {count:,} combinations, above the limit of {_MAX_VARIANTS:,}")
+    return [dict(zip(columns, values, strict=True)) for values in itertools.product(*columns.values())]
+
+
+def _vary(plan: Run, variants: list[dict[str, Any]], env_kwargs: dict[str, Any] | None) -> list[Run]:
+    plans: list[Run] = []
+    for variant in variants:
+        with blame(plan.algo), blame("--grid"):
+            varied = with_settings(plan, variant, env_kwargs)
+            if any(varied.config == other.config for other in plans):
+                raise ExperimentError(f"{variant} comes twice")
+        plans.append(varied)
+    return plans
+
+
+def with_settings(plan: Run, settings: dict[str, Any], env_kwargs: dict[str, Any] | None = None) -> Run:
+    """The plan that ``settings`` in ``-params`` would have given. ``env_kwargs`` still has the last word."""
+    if not settings:
+        return plan
+    checked = check_block(settings, get_algorithm(plan.algo).cls)
+    config = plan.config | checked
+    if env_kwargs:
+        config["env_kwargs"] = config["env_kwargs"] | {key: plan.config["env_kwargs"][key] for key in env_kwargs}
+    args = {
+        "hyperparams": (plan.args["hyperparams"] or {}) | checked,
+        "n_timesteps": config["n_timesteps"],
+        "env_kwargs": config.get("env_kwargs") or None,
+    }
+    return dataclasses.replace(plan, config=config, args=plan.args | args)
+
+
+def check_plan(plan: Run, here: bool) -> None:
+    """:param here: Whether this machine does the run. On a cluster, only the workers need have its wrappers."""
+    with blame(plan.env_id):
+        check_env_arguments(find_env(plan.env_id), plan.config.get("env_kwargs", {}))
+        for key in ("env_wrapper", "vec_env_wrapper", "callback") if here else ():
+            factories(plan.config, key)
+
+
+def scoring_of(run: Run, episodes: int, deterministic: bool | None) -> Scoring:
+    most_likely = is_evaluated_deterministically(find_env(run.env_id)) if deterministic is None else deterministic
+    return Scoring(episodes, most_likely)
+
+
+def finish(
+    runs: list[Run],
+    variants: list[dict[str, Any]],
+    episodes: int,
+    deterministic: bool | None,
+    jobs: int | None,
+    scheduler: str | None,
+) -> list[Outcome]:
+    """Train and score those of ``runs`` that need it. ``variants`` has each run's label."""
+    variant_of = {run.path: variant for run, variant in zip(runs, variants, strict=True)}
+    outcomes, todo = {}, {}
+    for run in runs:
+        scoring, score = scoring_of(run, episodes, deterministic), None
+        with suppress(ExperimentError):  # a damaged score is measured again
+            score = read_score(run)
+        if score and Scoring(score.episodes, score.deterministic) == scoring:
+            outcomes[run.path] = Outcome(run, score.mean_return, skipped=True, variant=variant_of[run.path])
+        else:
+            todo[run.path] = run, scoring
+    logger.info("Runs: %d finished earlier, %d to do", len(outcomes), len(todo))
+    if todo:
+        with open_pool(jobs, scheduler) as pool:
+            for path, (_, scoring) in todo.items():
+                pool.submit(path, scoring)
+            while pool.pending:
+                path, error = pool.wait()
+                run = todo[path][0]
+                outcomes[path] = dataclasses.replace(outcome_of(run, error), variant=variant_of[path])
+                logger.info("[%d/%d] %s", len(outcomes), len(runs), outcomes[path])
+    return [outcomes[run.path] for run in runs]
+
+
+def outcome_of(run: Run, error: str | None) -> Outcome:
+    """:param error: What the run's job gave."""
     if error is None and Run.open(run.path).config != run.config:
         error = "another sweep gave it another config before it started; choose another folder with -f"
     if error is None and (score := read_score(run)):
         return Outcome(run, score.mean_return)
     return Outcome(run, None, error or "the process ended without a score")
-
-
-def _place(plans: list[Run], seeds: range, root: Path) -> dict[Path, Run]:
-    """Give each plan and seed the folder of its earlier run, or else a new one."""
-    with blame("-f"):
-        make_folder(root)
-    with filelock.FileLock(root / LOCK):  # another sweep may be filling the same folder
-        grid = []
-        for plan in plans:
-            earlier = _earlier_runs(plan, root)
-            for seed in seeds:
-                if seed in earlier and _has_trained(earlier[seed]):
-                    _check_same_config(earlier[seed], plan)
-                grid.append((dataclasses.replace(plan, args={**plan.args, "seed": seed}), earlier.get(seed)))
-        runs = [_folder_for(plan, old, root) for plan, old in grid]
-    return {run.path: run for run in runs}
-
-
-def _earlier_runs(plan: Run, root: Path) -> dict[int, Run]:
-    """By seed. A run of rl_zoo3, or one that began with -i, can't stand for a seed of the grid."""
-    runs = {}
-    for path in run_folders((root / plan.algo).glob(f"{folder_name(plan.env_id)}_*")):
-        try:
-            run = Run.open(path)
-            if run.env_id == plan.env_id and run.format_version is not None and not run.options.trained_agent:
-                runs[run.seed] = run
-        except ExperimentError as error:
-            logger.warning("%s is passed over: %s", path, error)
-    return runs
-
-
-def _has_trained(run: Run) -> bool:
-    return any(run.path.glob("*.zip"))
-
-
-def _check_same_config(run: Run, plan: Run) -> None:
-    settings = class_defaults(get_algorithm(run.algo).cls) | run.config  # an earlier release recorded fewer
-    for key in sorted({*settings, *plan.config}):
-        if (old := settings.get(key)) != (new := plan.config.get(key)):
-            raise ExperimentError(
-                f"{run.path} was trained with {key}={old!r}, and this sweep has {new!r}; "
-                "choose another folder with -f, or delete those runs"
-            )
-
-
-def _folder_for(plan: Run, earlier: Run | None, root: Path) -> Run:
-    if earlier and (earlier.finished or (earlier.config, earlier.options) == (plan.config, plan.options)):
-        return earlier
-    if earlier and _has_trained(earlier):  # the record of the command and the versions that began it stays
-        args = earlier.args | {key: plan.args[key] for key in ("device", "save_freq")}
-        write_mapping(settings_dir(earlier) / "args.yml", args)
-        return dataclasses.replace(earlier, args=args)
-    # A run that failed before it saved a model has nothing to lose, so it takes the corrected settings.
-    folder = earlier.path if earlier else claim_folder(root / plan.algo, folder_name(plan.env_id))
-    run = dataclasses.replace(plan, path=folder)
-    with exclusive(folder):
-        write_settings(run, get_algorithm(run.algo).package)
-    return run

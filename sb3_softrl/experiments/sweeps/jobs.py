@@ -1,5 +1,5 @@
 """
-Finish and score one run of a sweep, in a process of its own.
+Finish and score one run of a sweep or a study, in a process of its own.
 
 So a crash takes down one run only, and no run sees another's threads or random generators, on a Dask worker as on this
 machine.
@@ -13,17 +13,21 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sb3_softrl.experiments.errors import ExperimentError, describe
 from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.logs import evaluation_means
 from sb3_softrl.experiments.runs.scores import measure_score
-from sb3_softrl.experiments.runs.training import resume
+from sb3_softrl.experiments.runs.supervision import Dismissed, Referee
+from sb3_softrl.experiments.runs.training import continue_run
 
 LOG = "sweep.log"
+#: The error of a job that fell below one of its bars.
+PRUNED = "pruned"
 
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 _POLL_SECONDS = 1.0
@@ -33,10 +37,29 @@ _MAX_ERROR_LENGTH = 500
 
 @dataclass(frozen=True)
 class Scoring:
-    """How the final model is evaluated."""
+    """
+    How the final model is evaluated.
+
+    :param bars: For a trial: what its best evaluation so far must reach at each evaluation in training, or None there.
+    """
 
     episodes: int
     deterministic: bool
+    bars: Sequence[float | None] | None = None
+
+
+def do_job(folder: Path, scoring: Scoring) -> None:
+    """Train the run in ``folder`` to its end and score it, in this process."""
+
+    def judge() -> None:
+        means = evaluation_means(folder)
+        bar = dict(enumerate(scoring.bars or (), start=1)).get(len(means))
+        if bar is not None and max(means) < bar:
+            raise Dismissed(PRUNED)
+
+    referee = None if scoring.bars is None else Referee(scoring.deterministic, judge)
+    continue_run(Run.open(folder), {"num_threads": 1}, referee=referee)
+    measure_score(Run.open(folder), scoring.episodes, scoring.deterministic)
 
 
 def run_job(folder: Path, scoring: Scoring, should_stop: Callable[[], bool]) -> str | None:
@@ -79,8 +102,7 @@ def _main(folder: str, scoring: str) -> int:
     threading.Thread(target=_stop_when_closed, args=(pipe,), daemon=True).start()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:
-        resume(folder, num_threads=1)
-        measure_score(Run.open(folder), **json.loads(scoring))
+        do_job(Path(folder), Scoring(**json.loads(scoring)))
     except BaseException as error:
         print("\nerror:", describe(error))
         if not isinstance(error, ExperimentError | KeyboardInterrupt | SystemExit):

@@ -1,0 +1,3 @@
+"""Search for a better config."""
+
+__all__: list[str] = []
