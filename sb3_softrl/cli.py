@@ -14,7 +14,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from sb3_softrl import __version__, experiments
-from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.errors import LearningWarning, NonFiniteError
 from sb3_softrl.experiments.config.expressions import parse_option, parse_options
 from sb3_softrl.experiments.errors import ExperimentError, is_from_users_code, one_line, printable
 from sb3_softrl.plugins import PluginError, get_algorithm, list_algorithms
@@ -70,6 +70,26 @@ def _whole_number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
 
 
+@contextmanager
+def _repeating_learning_warnings() -> Iterator[None]:
+    """They come in the middle of a run, and have scrolled away by its end."""
+    given, show = [], warnings.showwarning
+
+    def note(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, LearningWarning):
+            given.append(one_line(message))
+        show(message, category, *where, **more)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = note
+            yield
+    finally:
+        for message in dict.fromkeys(given):
+            _logger.warning("warning during this run: %s", message)
+
+
+@_repeating_learning_warnings()
 def _train(**options: Any) -> int:
     options.setdefault("progress", True)
     try:

@@ -73,6 +73,14 @@ def test_the_printed_command_resumes_a_stopped_run(softrl, tmp_path):
     assert "already finished" in softrl(command).err
 
 
+@pytest.mark.parametrize("status", [0, 1])
+def test_train_repeats_the_warnings_about_learning_at_its_end(softrl, status):
+    wrapper = f"""'env_wrapper:{{"{MODULE}.NanReward":dict(at=20)}}'""" if status else ""
+    lines = softrl(f"{TRAIN} callback:{MODULE}.Complain {wrapper} --no-progress", status).err.splitlines()
+    assert lines[-1 - status] == "warning during this run: The policy has stopped moving."
+    assert [sum(text in line for line in lines) for text in ("stopped moving", "Something else")] == [2, 1]
+
+
 def test_a_wrapper_in_the_current_folder_is_found(softrl, tmp_path):
     (tmp_path / "local_wrapper.py").write_text(
         "import gymnasium\nclass Triple(gymnasium.ObservationWrapper):\n"

@@ -8,7 +8,7 @@ from sb3_softrl import SoftDQN, load
 from sb3_softrl.envs import InfoActionMask
 from sb3_softrl.experiments import ExperimentError, evaluate, load_run, resume
 from sb3_softrl.policies.masks import FINAL_MASK
-from tests.experiments.toys import MODULE, SMALL_DQN, interrupted, quick
+from tests.experiments.toys import MODULE, SMALL_DQN, habit, interrupted, quick
 
 MASKED = "env_wrapper: sb3_softrl.envs.InfoActionMask"
 
@@ -78,6 +78,34 @@ def test_a_masked_model_saved_from_python_is_evaluated_with_masks_or_not_at_all(
 def test_at_a_high_temperature_the_policy_is_the_prior(text, expected, from_yaml):
     model = load_run(from_yaml("soft_dqn", "CartPole-v1", f"prior: {text}", "temperature: 1e4").path)[0]
     assert model.action_probabilities(np.zeros(4)) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("form", ["table", "file", "name", "function"])
+def test_a_prior_may_depend_on_the_state(form, tmp_path):
+    np.save(tmp_path / "habit.npy", table := habit(np.arange(16)))
+    prior = {"table": table, "file": tmp_path / "habit.npy", "name": f"{MODULE}.habit", "function": habit}[form]
+    run = interrupted(
+        tmp_path, "soft_dqn", {"prior": prior, "temperature": 1e4}, 40, env="FrozenLake-v1", n_timesteps=64
+    )
+    (tmp_path / "habit.npy").unlink()
+    model = load_run(resume(run.path).path)[0]
+    assert model.action_probabilities(np.arange(16)) == pytest.approx(table, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        (f"{MODULE}.habbit", "prior: .* no class or function 'habbit'; did you mean 'habit'"),
+        ("lost.npy", "prior: .*lost.npy: .*No such file"),
+        ("lost.zip", "prior must be .*lost.zip does not exist"),
+        ([[0.25] * 4] * 15, r"must have the shape \(16, 4\)"),
+        ([[0.25] * 4] * 1251, "save it with numpy.save"),
+    ],
+)
+def test_a_prior_that_cannot_be_used_leaves_no_run(prior, message, tmp_path):
+    with pytest.raises(ExperimentError, match=message):
+        quick(tmp_path, "soft_dqn", "FrozenLake-v1", {"prior": prior})
+    assert not list(tmp_path.glob("*/*"))
 
 
 @pytest.mark.parametrize("algo", ["kl_ppo", "ppo"])

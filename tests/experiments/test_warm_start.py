@@ -77,5 +77,3 @@ def test_a_zip_of_plain_sb3_starts_a_run_of_its_algorithm(tmp_path, notes):
     model.save(tmp_path / "plain")
     quick(tmp_path, "ppo", params={"callback": SPY}, trained_agent=tmp_path / "plain")
     assert np.array_equal(notes[0]["weights"], model.policy.parameters_to_vector())
-    with pytest.raises(ExperimentError, match="not saved by kl_ppo"):
-        quick(tmp_path, trained_agent=tmp_path / "plain")

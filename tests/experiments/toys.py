@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import time
+import warnings
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +21,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
+from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.experiments import TrainingInterrupted, load_run, train
 from sb3_softrl.experiments.config.yaml_files import read_mapping, write_mapping
 
@@ -78,6 +80,11 @@ def dawdler(marker):
     """Wait until a run dawdles, and return its parent process and its own."""
     text = wait_for(lambda: marker.exists() and marker.read_text())
     return [psutil.Process(int(pid)) for pid in text.split()]
+
+
+def habit(states):
+    """A prior for four actions."""
+    return 0.1 + 0.6 * np.eye(4)[states % 4]
 
 
 def pay_space(trial):
@@ -258,6 +265,14 @@ class SpoilWeights(BaseCallback):
     def _on_step(self):
         if self.num_timesteps == self.step:
             next(self.model.policy.parameters()).data.fill_(np.nan)
+        return True
+
+
+class Complain(BaseCallback):
+    def _on_step(self):
+        if self.num_timesteps == 10:
+            warnings.warn("The policy has stopped\nmoving.", LearningWarning, stacklevel=1)
+            warnings.warn("Something else.", stacklevel=1)
         return True
 
 

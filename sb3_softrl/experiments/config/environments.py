@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import logging
 import signal
 import threading
@@ -82,6 +83,11 @@ def is_evaluated_deterministically(spec: EnvSpec) -> bool:
     return not is_atari(spec) and "minigrid" not in str(spec.entry_point)
 
 
+def insists_on_masks(cls: Any) -> bool:
+    """Whether an algorithm can't learn without action masks, like sb3-contrib's MaskablePPO."""
+    return "use_masking" in inspect.signature(cls.learn).parameters
+
+
 def factories(config: dict[str, Any], key: str) -> list[functools.partial[Any]]:
     """Import the classes that ``config[key]`` lists, each with its arguments bound."""
     result = []
@@ -149,7 +155,7 @@ def make_env(
     Build env → Monitor → ``env_wrapper`` → VecEnv → ``vec_env_wrapper`` → ``normalize`` → ``frame_stack``.
 
     :param normalize: Wraps the VecEnv in the right normaliser, if there is one.
-    :param needs_masks: The model was trained with masks. If the wrappers give none, they are taken from ``info``.
+    :param needs_masks: The model is trained with masks. If the wrappers give none, they are taken from ``info``.
     """
     if names := _listed(config, "vec_env_wrapper", VecNormalize):
         raise ExperimentError(
@@ -203,7 +209,10 @@ def make_env(
         if _has_channels_last(venv.observation_space) and not is_vecenv_wrapped(venv, VecTransposeImage):
             venv = VecTransposeImage(venv)
         if needs_masks and mask_source(venv) is None:
-            raise ExperimentError("the model was trained with action masks, and this env gives none")
+            raise ExperimentError(
+                "the model is trained with action masks, and this env gives none: it has no action_masks() and no "
+                "info['action_mask']"
+            )
         on_failure.pop_all()
     return venv
 

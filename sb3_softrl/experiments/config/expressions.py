@@ -113,7 +113,9 @@ def import_name(name: str) -> Any:
             owner = pkgutil.resolve_name(parent)
     if not callable(getattr(owner, last, None)):
         match = closest(last, dir(owner))
-        raise ExperimentError(f"{parent} has no class {last!r}" + (f"; did you mean {match!r}?" if match else ""))
+        raise ExperimentError(
+            f"{parent} has no class or function {last!r}" + (f"; did you mean {match!r}?" if match else "")
+        )
     return getattr(owner, last)
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ _ZOO_KEYS = {*_COUNTS, *_CLASS_LISTS, *ENV_KEYS, "monitor_kwargs"}
 _NOISE_KEYS: dict[str, set[Any]] = {"noise_type": {str, type(None)}, "noise_std": {float}}
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
+_MAX_PRIOR_SIZE = 5000  # with more, config.yml and args.yml could be too large to be read back
 _SCHEDULE = re.compile(r"([A-Za-z]+)_([-+.\d].*)")
 
 
@@ -147,7 +150,11 @@ def _policy(value: Any, cls: Any) -> str:
 
 def _argument(key: str, value: Any, kinds: set[Any]) -> Any:
     if key == "prior" and isinstance(value, str) and value not in ("uniform", "None", "null"):
-        return _absolute_prior(value)
+        return _named_prior(value)
+    if key == "prior" and isinstance(value, list | tuple) and _count_numbers(value) > _MAX_PRIOR_SIZE:
+        raise ExperimentError(
+            f"a prior in a config may have {_MAX_PRIOR_SIZE:,} numbers; save it with numpy.save, and name the .npy file"
+        )
     value = convert(to_number(value) if isinstance(value, list) or not kinds else value, kinds)
     if key == "noise_type" and value is not None and value not in list(_NOISES):
         raise ExperimentError(f"unknown noise_type {value!r}; {suggestion(value, _NOISES)}")
@@ -167,15 +174,26 @@ def _takes_schedule(key: str, kinds: set[Any]) -> bool:
     return CALLABLE in kinds or key in ZOO_SCHEDULE_KEYS
 
 
-def _absolute_prior(value: str) -> str:
-    """A run may be resumed from another folder. By then the file may be gone, since a checkpoint holds the prior."""
-    return str(Path(value).expanduser().resolve())
+def _count_numbers(rows: Sequence[Any]) -> int:
+    return sum(len(row) if isinstance(row, list | tuple) else 1 for row in rows)
+
+
+def _named_prior(value: str) -> str:
+    """
+    A function's dotted name, or else an absolute path, since a run may be resumed from another folder.
+
+    By then the file may be gone: a checkpoint holds the prior.
+    """
+    path = Path(value).expanduser()
+    is_dotted = "." in value and all(part.isidentifier() for part in value.split("."))
+    is_file = path.suffix in (".zip", ".npy") or os.path.exists(path) or os.path.exists(f"{path}.zip")
+    return Name(value) if isinstance(value, Name) or (is_dotted and not is_file) else str(path.resolve())
 
 
 def prior_path(config: dict[str, Any]) -> Path | None:
-    """The model or run folder that ``prior`` names, if it names one."""
+    """The file or run folder that ``prior`` names, if it names one."""
     prior = config.get("prior")
-    return Path(prior) if isinstance(prior, str) and prior != "uniform" else None
+    return Path(prior) if type(prior) is str and prior != "uniform" else None
 
 
 def model_arguments(config: dict[str, Any], cls: Any, action_space: gym.Space | None = None) -> dict[str, Any]:

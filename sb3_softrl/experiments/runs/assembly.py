@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tqdm import tqdm
 
 from sb3_softrl.experiments.config.environments import (
@@ -24,6 +24,7 @@ from sb3_softrl.experiments.config.environments import (
     close_env,
     factories,
     find_env,
+    insists_on_masks,
     is_evaluated_deterministically,
     make_env,
     warn_of_lost_statistics,
@@ -32,14 +33,14 @@ from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, model_argume
 from sb3_softrl.experiments.config.keywords import constructors
 from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, is_from_users_code
+from sb3_softrl.experiments.errors import ExperimentError, blame_setting, is_from_users_code
 from sb3_softrl.experiments.runs.checkpoints import resume_buffer
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.hardware import check_device
 from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state
-from sb3_softrl.experiments.runs.restoring import find_model, load_model, normalizer_of
+from sb3_softrl.experiments.runs.prior_files import load_prior
 from sb3_softrl.experiments.runs.supervision import Referee, Supervisor
 from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
@@ -77,6 +78,7 @@ def assemble(
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
 
+    masked = insists_on_masks(cls)
     start = WarmStart.of(run, options.trained_agent) if options.trained_agent and not state else None
     normalize = _fresh_normalizer(run.config, training=True)
     if state.get("normalizer"):
@@ -96,6 +98,7 @@ def assemble(
             vec_env=options.vec_env,
             monitor_dir=run.path,
             normalize=normalize,
+            needs_masks=masked,
         )
         resources.callback(close_env, env)
     eval_env = None
@@ -105,7 +108,9 @@ def assemble(
                 spec, run.config | ({"env_kwargs": options.eval_env_kwargs} if options.eval_env_kwargs else {})
             )
             frozen = _fresh_normalizer(run.config, training=False)
-            eval_env = make_env(spec, config, seed=seed + n_envs, n_envs=options.n_eval_envs, normalize=frozen)
+            eval_env = make_env(
+                spec, config, seed=seed + n_envs, n_envs=options.n_eval_envs, normalize=frozen, needs_masks=masked
+            )
             resources.callback(close_env, eval_env)
             if options.eval_env_kwargs:
                 check_for_correct_spaces(eval_env, env.observation_space, env.action_space)
@@ -151,22 +156,12 @@ def _fresh_normalizer(config: dict[str, Any], training: bool) -> Any:
     return functools.partial(VecNormalize, **options)
 
 
-def _load_prior(path: Path, env: VecEnv, device: str) -> BaseAlgorithm:
-    with blame("prior must be 'uniform', a list of probabilities, a saved model or a run folder"):
-        saved = find_model(path)
-        prior = load_model(saved, device)
-        # SB3's own classes don't keep their normaliser, and a prior must see observations as it did in training.
-        if not getattr(prior, "has_normalizer", False) and (normalize := normalizer_of(saved, prior, training=False)):
-            prior._vec_normalize_env = unwrap_vec_normalize(normalize(env))
-    return prior
-
-
 def new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
-        arguments["prior"] = _load_prior(path, env, run.options.device)
+        arguments["prior"] = load_prior(path, env, run.options.device)
     if start:
-        arguments |= start.policy_arguments(env)
+        arguments |= start.policy_arguments(env, arguments.get("policy_kwargs") or {})
     _check_policy(arguments["policy"], env.observation_space)
     try:
         model = cls(env=env, seed=run.seed, device=run.options.device, **arguments)

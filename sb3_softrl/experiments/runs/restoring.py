@@ -12,6 +12,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -22,6 +23,7 @@ from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
     find_env,
+    insists_on_masks,
     make_env,
     warn_of_lost_statistics,
 )
@@ -198,6 +200,12 @@ def normalizer_of(saved: SavedModel, model: Any, training: bool) -> Callable[[Ve
         with blame(f"{statistics} is damaged", pickle.UnpicklingError, EOFError):
             statistics = describe_normalizer(pickle.loads(statistics.read_bytes()))
     if statistics is None:
+        # SB3's on-policy classes set this attribute under VecNormalize only. Its off-policy ones always do.
+        if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
+            logger.warning(
+                "%s was trained under VecNormalize, whose statistics are not in the zip: it gets raw observations",
+                saved.path,
+            )
         return None
     return functools.partial(restore_normalizer, saved=statistics, training=training)
 
@@ -230,7 +238,7 @@ def restore(
     with blame_setting(f"{saved.path} on {env_id}", *SETUP_ERRORS, AttributeError):
         warn_of_lost_statistics(config)
         normalize = normalizer_of(saved, model, training=False)
-        masked = getattr(model, "_trained_with_masks", False)
+        masked = getattr(model, "_trained_with_masks", insists_on_masks(type(model)))
         venv = make_env(spec, with_time_limit(spec, config), seed=seed, normalize=normalize, needs_masks=masked)
         try:
             check_for_correct_spaces(venv, model.observation_space, model.action_space)

@@ -11,17 +11,21 @@ from stable_baselines3.common.save_util import load_from_zip_file, recursive_get
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.runs.checkpoints import REPLAY_BUFFER, load_buffer
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike
 from sb3_softrl.experiments.runs.restoring import SavedModel, find_model, load_model, names_its_class, normalizer_of
+from sb3_softrl.experiments.runs.stock_models import has_network_of, stock_algorithm
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
 
 Normalize = Callable[[VecEnv], VecNormalize]
+
+_OPTIMIZER_KEYS = ("optimizer_class", "optimizer_kwargs")
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,28 @@ class WarmStart:
     The model from which a new run starts.
 
     :param config: The new run's config, which the methods change to the values in effect.
+    :param learner: The new run's class. A model of another class gives no optimizer and no replay buffer.
     """
 
     saved: SavedModel
     model: Any
     config: dict[str, Any]
+    learner: Any
 
     @classmethod
     def of(cls, run: Run, path: PathLike) -> "WarmStart":
-        saved = find_model(path)
-        model = load_model(saved if names_its_class(saved) else replace(saved, algo=run.algo), "cpu")
-        if not isinstance(model, wanted := get_algorithm(run.algo).cls):
-            raise ExperimentError(f"{saved.path} holds a {type(model).__name__}, and {run.algo} is {wanted.__name__}")
-        return cls(saved, model, run.config)
+        saved, learner = find_model(path), get_algorithm(run.algo).cls
+        if not names_its_class(saved):
+            stock = stock_algorithm(saved.path) if issubclass(learner, SoftAlgorithm) else None
+            saved = replace(saved, algo=stock or run.algo)
+        model = load_model(saved, "cpu")
+        if not (isinstance(model, learner) or has_network_of(model, learner)):
+            raise ExperimentError(f"{saved.path} holds a {type(model).__name__}, and {run.algo} is {learner.__name__}")
+        return cls(saved, model, run.config, learner)
+
+    @property
+    def _is_same_algorithm(self) -> bool:
+        return isinstance(self.model, self.learner)
 
     def normalizer(self, fresh: Normalize | None) -> Normalize | None:
         """Give the config's normaliser, ``fresh``, the model's statistics."""
@@ -73,15 +86,26 @@ class WarmStart:
                 f"see other observations; set {option}={old} in normalize"
             )
 
-    def policy_arguments(self, env: VecEnv) -> dict[str, Any]:
-        """The weights fix the network and its optimizer. All else follows the config."""
+    def policy_arguments(self, env: VecEnv, configured: dict[str, Any]) -> dict[str, Any]:
+        """
+        The weights fix the network. All else follows the config.
+
+        :param configured: The config's ``policy_kwargs``.
+        """
         with blame(self.saved.path, ValueError):
             check_for_correct_spaces(env, self.model.observation_space, self.model.action_space)
+        if self.config.get("use_sde", False) != (had := self.model.use_sde):
+            raise ExperimentError(f"{self.saved.path} was trained with use_sde={had}; add -params use_sde:{had}")
         policy, policy_kwargs = self.model.policy_class, self.model.policy_kwargs
-        self._check_optimizer(policy_kwargs.get("optimizer_class"))
-        aliases = {target: alias for alias, target in self.model.policy_aliases.items()}
-        if self.model.policy_aliases.get(self.config["policy"]) is not policy:
-            self._record("policy", aliases.get(policy, policy))
+        alias = next((name for name, target in self.model.policy_aliases.items() if target is policy), None)
+        if self._is_same_algorithm:
+            self._check_optimizer(policy_kwargs.get("optimizer_class"))
+        else:
+            policy = self.learner.policy_aliases.get(alias, policy)  # MaskablePPO has its own classes
+            policy_kwargs = {key: value for key, value in policy_kwargs.items() if key not in _OPTIMIZER_KEYS}
+            policy_kwargs |= {key: value for key, value in configured.items() if key in _OPTIMIZER_KEYS}
+        if self.learner.policy_aliases.get(self.config["policy"]) is not policy:
+            self._record("policy", alias or policy)
         self._record("policy_kwargs", policy_kwargs or None)
         return {"policy": policy, "policy_kwargs": policy_kwargs}
 
@@ -117,6 +141,9 @@ class WarmStart:
                 f"and pass -params prior:{path} with a temperature above 0"
             )
         with blame(f"the weights in {path} don't fit this config", RuntimeError, ValueError):
+            if not self._is_same_algorithm:
+                model.set_parameters(model.get_parameters() | {"policy": self.model.policy.state_dict()})
+                return
             model.set_parameters(str(path), device=model.device)
         for name, value in (load_from_zip_file(path, load_data=False)[2] or {}).items():  # SAC's temperature
             if isinstance(value, th.Tensor) and isinstance(own := recursive_getattr(model, name), th.Tensor):

@@ -16,6 +16,7 @@ from sb3_softrl.experiments.config.environments import (
     find_env,
     is_evaluated_deterministically,
 )
+from sb3_softrl.experiments.config.expressions import to_objects
 from sb3_softrl.experiments.config.hyperparameters import check_block
 from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable
 from sb3_softrl.experiments.runs.folder import Run
@@ -172,6 +173,8 @@ def check_plan(plan: Run, here: bool) -> None:
         check_env_arguments(find_env(plan.env_id), plan.config.get("env_kwargs", {}))
         for key in ("env_wrapper", "vec_env_wrapper", "callback") if here else ():
             factories(plan.config, key)
+        with blame("prior"):
+            to_objects(plan.config.get("prior") if here else None)
 
 
 def scoring_of(run: Run, episodes: int, deterministic: bool | None) -> Scoring:

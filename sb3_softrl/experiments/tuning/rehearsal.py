@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.experiments.config.environments import SETUP_ERRORS, close_env, find_env, make_env
+from sb3_softrl.experiments.config.environments import SETUP_ERRORS, close_env, find_env, insists_on_masks, make_env
 from sb3_softrl.experiments.errors import ExperimentError, blame_setting
 from sb3_softrl.experiments.runs.assembly import constructor_code, new_model
 from sb3_softrl.experiments.runs.folder import Run
@@ -22,7 +22,7 @@ def rehearse(plan: Run) -> float:
     """Return the size of the rewards that the learner would get, which is the unit of a temperature."""
     cls = get_algorithm(plan.algo).cls
     with blame_setting(f"{plan.algo} on {plan.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
-        env = make_env(find_env(plan.env_id), plan.config, seed=plan.seed)
+        env = make_env(find_env(plan.env_id), plan.config, seed=plan.seed, needs_masks=insists_on_masks(cls))
         try:
             with warnings.catch_warnings():  # they are about one env, and about values that the search replaces
                 warnings.simplefilter("ignore")
