@@ -118,6 +118,11 @@ def _evaluate(as_json: bool = False, **options: Any) -> int:
     return 0
 
 
+def _export(**options: Any) -> int:
+    _print_path(experiments.export(**options))
+    return 0
+
+
 def _plot(**options: Any) -> int:
     _print_path(experiments.plot(**options))
     return 0
@@ -263,6 +268,10 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_train_options(command("train", _train, "train an algorithm, or resume a run"))
     _add_evaluate_options(command("evaluate", _evaluate, "measure a model's mean return"))
+    add = command("export", _export, "write a model as a file that runs without this package")
+    add("path", metavar="RUN_OR_ZIP", help="a run folder or a model file")
+    add("-o", "--output", required=True, metavar="FILE", help="a .onnx or .pt2 file")
+    add("--best", action="store_true", help="take the run's best model, not its final one")
     add = command("plot", _plot, "draw learning curves")
     add("runs", nargs="+", metavar="RUN", help="run folders")
     add("-o", "--output", metavar="PNG", help="default: curves.png, in the folder of a single run or else here")

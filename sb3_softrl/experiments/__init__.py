@@ -1,4 +1,4 @@
-"""Train from a config, resume, evaluate, plot, sweep, tune and report: the command line as functions."""
+"""Train from a config, resume, evaluate, plot, sweep, tune, report and export: the command line as functions."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from sb3_softrl.experiments.reports.plots import plot
     from sb3_softrl.experiments.reports.summary import report
     from sb3_softrl.experiments.runs.evaluation import Evaluation, evaluate
+    from sb3_softrl.experiments.runs.exporting import export
     from sb3_softrl.experiments.runs.folder import Run
     from sb3_softrl.experiments.runs.restoring import load_run
     from sb3_softrl.experiments.runs.supervision import TrainingInterrupted
@@ -23,6 +24,7 @@ __all__ = [
     "TrainingInterrupted",
     "Tuning",
     "evaluate",
+    "export",
     "load_run",
     "plot",
     "report",
@@ -41,6 +43,7 @@ _MODULES = {
     "TrainingInterrupted": "runs.supervision",
     "Tuning": "tuning.search",
     "evaluate": "runs.evaluation",
+    "export": "runs.exporting",
     "load_run": "runs.restoring",
     "plot": "reports.plots",
     "report": "reports.summary",
