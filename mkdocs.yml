@@ -44,6 +44,7 @@ nav:
       - masks.md
       - from_sb3.md
       - reliability.md
+      - deployment.md
       - own_algorithm.md
   - Experiments:
       - cli.md

@@ -19,6 +19,7 @@ from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.deployment.agent import Agent
 from sb3_softrl.deployment.comparison import Comparison
+from sb3_softrl.deployment.mode_search import ModeSearch
 
 # The lowest that PyTorch's exporter writes, and so the one that most runtimes read.
 _OPSET = 18
@@ -40,6 +41,8 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
     names = _onnx_names(model) if suffix == ".onnx" else None
     with _undisturbed(model.device):
         try:
+            if isinstance(agent.policy, ModeSearch):
+                agent.policy.record_gradient()
             # A batch of one would be taken for a fixed size.
             content, run = (
                 _as_onnx(agent, comparison.inputs(2), *names) if names else _as_pt2(agent, comparison.inputs(2))
@@ -92,9 +95,8 @@ def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], outp
     import onnxruntime
 
     program: Any = th.onnx.export(_trace(_AllOutputs(agent), inputs), dynamo=True, opset_version=_OPSET, verbose=False)
-    proto = program.model_proto
-    _name_ends(proto.graph, input_names + output_names)
-    content = proto.SerializeToString()
+    _label(program.model, input_names + output_names)
+    content = program.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
@@ -106,23 +108,15 @@ def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], outp
     return content, run
 
 
-def _name_ends(graph: Any, names: list[str]) -> None:
-    """Name the inputs, the outputs and their first axis, and drop the notes that hold this machine's source paths."""
-    ends = [*graph.input, *graph.output]
-    given = {end.name: name for end, name in zip(ends, names, strict=True)}
+def _label(model: Any, names: list[str]) -> None:
+    """Name the inputs, the outputs and their first axis, and drop the notes that hold the paths of source files."""
+    from onnx_ir import Shape
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
-    def renamed(name: str) -> str:
-        return given.get(name, f"{name}/inner" if name in names else name)
-
-    del graph.value_info[:], graph.metadata_props[:]
-    for end in ends:
-        end.type.tensor_type.shape.dim[0].dim_param = "batch"
-    for value in (*ends, *graph.initializer):
-        value.name = renamed(value.name)
-        del value.metadata_props[:]
-    for node in graph.node:
-        node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))
-        del node.metadata_props[:]
+    for end, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=True):
+        end.name, end.shape = name, Shape(["batch", *end.shape[1:]])
+    NameFixPass()(model)  # A key of the observation may be the name of a value inside.
+    ClearMetadataAndDocStringPass()(model)
 
 
 def _reason(error: BaseException) -> str:

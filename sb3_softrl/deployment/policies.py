@@ -17,9 +17,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.deployment.mode_search import ModeSearch
 from sb3_softrl.deployment.observations import normalization, to_network
 from sb3_softrl.deployment.samples import ROWS, sample_observations
-from sb3_softrl.policies import particles
 from sb3_softrl.policies.distributions import FORBIDDEN
 from sb3_softrl.policies.mixture_policy import MixturePolicy
 from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, TablePrior, VectorPrior
@@ -29,7 +29,7 @@ from sb3_softrl.policies.torch_distributions import params_of, peer_logits
 def policy_of(model: Any) -> nn.Module:
     """A copy of all that the model acts with."""
     if isinstance(model.policy, MixturePolicy):
-        return _ModeSearch(model)
+        return ModeSearch(to_network(model.observation_space), _copied(model.policy))
     if hasattr(model, "_network_temperature"):
         return _SoftGreedy(model)
     return _Actor(model) if isinstance(model.policy, ActorCriticPolicy) else _Peer(model)
@@ -93,25 +93,6 @@ class _SoftGreedy(nn.Module):
         q = _masked(q, log_prior > -math.inf)
         gaps = q - q.amax(dim=1, keepdim=True)  # A large Q/τ would round the prior away.
         return gaps / self.temperature + log_prior if self.temperature > 0 else _masked(log_prior, gaps == 0)
-
-
-class _ModeSearch(nn.Module):
-    """SoftQL's search for a mode of Q."""
-
-    points: th.Tensor
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.inputs, self.policy = to_network(model.observation_space), _copied(model.policy)
-        del self.policy.critic_target
-        self.register_buffer("points", particles.mode_points(self.policy.action_dim))
-
-    def forward(self, observations: PyTorchObs, masks: None) -> th.Tensor:
-        inputs, critic = self.inputs(observations), self.policy.critic
-        features = critic.features(inputs)
-        proposal, _ = self.policy.propose(inputs, features)
-        starts = proposal.transform(self.points.expand(features.shape[0], -1, -1))
-        return particles.climb(critic, features, starts, critic.lowest(features, starts))
 
 
 class _Peer(nn.Module):

@@ -20,8 +20,8 @@ from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 _PIECE = 2**15
 # The search for a mode: how many points it starts from, its rounds, and the step lengths that each round tries.
 _MODE_STARTS = 64
-_MODE_ROUNDS = 10
-_MODE_STEPS = (0.0, *(2.0**-power for power in range(11)))
+MODE_ROUNDS = 10
+MODE_STEPS = (0.0, *(2.0**-power for power in range(11)))
 
 
 class Particles(NamedTuple):
@@ -99,9 +99,17 @@ def mode(policy: Any, inputs: PyTorchObs) -> np.ndarray:
     """A local maximum of Q in each state, (B, d): climbs its gradient from the best of a fixed set of particles."""
     starts = draw(policy, inputs, _MODE_STARTS, None)
     starts.check()
-    features = policy.critic.features(inputs)
-    actions, values = features.new_tensor(starts.actions), features.new_tensor(starts.q_values)
-    return climb(policy.critic, features, actions, values).cpu().numpy()
+    critic, features = policy.critic, policy.critic.features(inputs)
+    best, _ = best_of(features.new_tensor(starts.actions), features.new_tensor(starts.q_values))
+    steps = best.new_tensor(MODE_STEPS)
+    for _ in range(MODE_ROUNDS):
+        best, moved = climb(critic, features, best, slope_of(critic, features, best), steps)
+        if not moved:
+            break
+    return best[:, 0].cpu().numpy()
+
+
+# The parts of `mode`, which an exported agent runs too.
 
 
 def mode_points(action_dim: int) -> th.Tensor:
@@ -109,36 +117,27 @@ def mode_points(action_dim: int) -> th.Tensor:
     return th.tensor(_spread_points(_MODE_STARTS, 1 + action_dim), dtype=th.float32)
 
 
-def climb(critic: Any, features: th.Tensor, starts: th.Tensor, values: th.Tensor) -> th.Tensor:
-    """Go up Q from the best of n actions in each state, (B, n, d), whose Q is ``values``, (B, n). Gives (B, d).
-
-    An exported agent runs this too, so it holds only what a graph can.
-    """
-    best = _pick(starts, values.argmax(dim=1))
-    steps = best.new_tensor(_MODE_STEPS)[:, None]
-    for _ in range(_MODE_ROUNDS):
-        slope = _slope(critic, features, best)
-        slope = slope.masked_fill((best.abs() == 1) & (slope * best > 0), 0)
-        direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
-        trials = (best + steps * direction).clamp(-1, 1)
-        winners = critic.lowest(features, trials).argmax(dim=1)
-        best = _pick(trials, winners)
-        # Once no state moves, the rounds that are left would change nothing.
-        if not (th.compiler.is_exporting() or winners.any()):
-            break
-    return best[:, 0]
+def best_of(actions: th.Tensor, values: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """From (B, n, d) and (B, n): each state's best action, (B, 1, d), and whether any is not the first."""
+    winners = values.argmax(dim=1)
+    return actions.gather(1, winners[:, None, None].expand(-1, 1, actions.shape[2])), winners.sum() > 0
 
 
-def _slope(critic: Any, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """Q's gradient in the actions."""
+def slope_of(critic: Any, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """Q's gradient at one action in each state, from (B, f) and (B, 1, d) to (B, 1, d)."""
     with th.inference_mode(False), th.enable_grad():
         leaf = actions.clone().requires_grad_()
         return th.autograd.grad(critic.lowest(features, leaf).sum(), leaf)[0]
 
 
-def _pick(actions: th.Tensor, index: th.Tensor) -> th.Tensor:
-    """One of each state's actions, from (B, n, d) and (B,) to (B, 1, d)."""
-    return actions.gather(1, index[:, None, None].expand(-1, 1, actions.shape[2]))
+def climb(
+    critic: Any, features: th.Tensor, actions: th.Tensor, slope: th.Tensor, steps: th.Tensor
+) -> tuple[th.Tensor, th.Tensor]:
+    """Take the best of these step lengths up the slope. Gives the new actions, and whether any has moved."""
+    slope = slope.masked_fill((actions.abs() == 1) & (slope * actions > 0), 0)
+    direction = slope / slope.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
+    trials = (actions + steps[:, None] * direction).clamp(-1, 1)
+    return best_of(trials, critic.lowest(features, trials))
 
 
 def _pieces(n_states: int, n_actions: int) -> list[slice]:

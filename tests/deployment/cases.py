@@ -212,7 +212,7 @@ def questions(model, n=40):
     return raw, masks.get("action_masks"), answers
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, slack=0.0):
     """Equal but for rounding, in the same shape and type."""
     tolerance = 2e-3 if expected.dtype == np.float16 else 1e-4
-    np.testing.assert_allclose(np.asarray(got), expected, rtol=tolerance, atol=tolerance, strict=True)
+    np.testing.assert_allclose(np.asarray(got), expected, rtol=tolerance, atol=tolerance + slack, strict=True)

@@ -1,5 +1,6 @@
 """An exported file acts as ``predict`` does in a process without this package, or is not written."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,9 @@ import sb3_softrl
 from tests.deployment.cases import CASES, assert_same, numpy_rule, questions, trained, under
 from tests.support import ALL, BOX, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:At temperature=0", "ignore:The prior is a DQN")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:At temperature=0", "ignore:The prior is a DQN", "ignore:.*Casting input"
+)
 
 FILES = [(case, ".onnx") for case in CASES]
 FILES += [(case, ".pt2") for case in (*ALL, "SoftDQN under torch function", "KLPPO under MaskablePPO", "gSDE")]
@@ -35,10 +38,23 @@ def test_the_file_gives_predicts_actions(case, suffix, tmp_path, capfd):
     subprocess.run([sys.executable, script, path, "in.npz", "out.npz"], cwd=tmp_path, check=True)
     results = np.load(tmp_path / "out.npz")
     assert list(results) == (list(answers) if suffix == ".onnx" else ["action"])
+    # Near a smooth peak, rounding decides whether the search takes its shortest step, a 2048th of the range.
+    slack = float(np.max(model.action_space.high - model.action_space.low)) / 2048 if case == "SoftQL with tanh" else 0
     for name, result in results.items():
-        assert_same(result, np.concatenate([answers[name][:1], answers[name]]))
+        assert_same(result, np.concatenate([answers[name][:1], answers[name]]), slack)
     if suffix == ".onnx":
         assert str(Path(sb3_softrl.__file__).parent).encode() not in path.read_bytes()
+
+
+@pytest.mark.slow
+def test_the_pages_code_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    expected = names["model"].predict(names["batch"], deterministic=True)[0]
+    for name in ("from_onnx", "from_module", "from_pt2"):
+        assert_same(names[name], expected)
 
 
 def test_exporting_does_not_change_a_run(tmp_path):

@@ -11,7 +11,9 @@ from sb3_softrl.common.observations import map_arrays
 from tests.deployment.cases import CASES, FAR, assert_same, make_env, numpy_rule, questions, shaken, trained, under
 from tests.support import Noise, small, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:At temperature=0", "ignore:The prior is a DQN")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:At temperature=0", "ignore:The prior is a DQN", "ignore:.*Casting input"
+)
 
 
 @pytest.mark.parametrize("case", CASES)
