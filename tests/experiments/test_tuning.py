@@ -15,7 +15,7 @@ from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.experiments.sweeps import jobs, pools
 from sb3_softrl.experiments.tuning.rehearsal import _allowed_action, _reward_scale, rehearse
 from sb3_softrl.experiments.tuning.study import Study, Trial
-from sb3_softrl.plugins import get_algorithm
+from sb3_softrl.plugins import get_algorithm, list_algorithms
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, dawdle, dawdler, forget, pay_space
 
 TINY = {"conf_file": PLAIN, "gym_packages": [MODULE], "hyperparams": SMALL, "episodes": 1, "eval_episodes": 1}
@@ -62,7 +62,7 @@ def test_the_best_trial_loses_to_the_untuned_config_if_its_score_was_luck(tmp_pa
     assert "No trial beat the untuned config" in str(result) and "pay" not in result.conf_file.read_text()
 
 
-@pytest.mark.parametrize("algo", ["kl_ppo", "maskable_ppo"])
+@pytest.mark.parametrize("algo", ["kl_ppo", pytest.param("maskable_ppo", marks=pytest.mark.slow)])
 def test_trials_get_the_masks_and_keep_the_keys_of_params(algo, tmp_path, started):
     options = {**TINY, "hyperparams": {"n_steps": 8, "n_epochs": 1, "gamma": 0.5}, "n_timesteps": 16}
     result = tune(algo, "OwnMasks-v0", trials=1, log_folder=tmp_path, **options)
@@ -71,6 +71,24 @@ def test_trials_get_the_masks_and_keep_the_keys_of_params(algo, tmp_path, starte
     assert (config["n_steps"], config["batch_size"], config["gamma"]) == (8, 8, 0.5)
     assert config["learning_rate"] == result.study.trials[1].params["learning_rate"]
     assert not result.study.trials[1].params.keys() & {"log2_n_steps", "n_epochs", "one_minus_gamma"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", [spec.name for spec in list_algorithms() if spec.search_space])
+def test_each_built_in_search_space_gives_a_config_that_trains(algo, tmp_path, started):
+    env = "Pendulum-v1" if algo == "soft_ql" else "OwnMasks-v0" if "mask" in algo else "CartPole-v1"
+    tune(algo, env, trials=1, n_timesteps=128, log_folder=tmp_path, **{**TINY, "hyperparams": None})
+    assert [row["state"] for row in table(tmp_path)] == ["finished"] * 2
+
+
+@pytest.mark.slow
+def test_the_manuals_search_space_is_searched(tmp_path, started, monkeypatch):
+    code = (ROOT / "docs/tuning.md").read_text("utf-8").partition("```python")[2].partition("```")[0]
+    small = {**TINY, "n_timesteps": 64, "trials": 1, "hyperparams": {"n_steps": 64}, "log_folder": tmp_path}
+    monkeypatch.setattr("sb3_softrl.experiments.tuning.search.tune", lambda *args, **kw: tune(*args, **kw | small))
+    exec(code, names := {})
+    width = names["result"].study.best_params["width"]
+    assert names["result"].finalists[1][0].run.config["policy_kwargs"] == {"net_arch": [width, width]}
 
 
 def test_the_same_call_goes_on_where_a_study_stopped_and_another_config_is_refused(tmp_path, started, monkeypatch):
@@ -93,6 +111,7 @@ def test_the_same_call_goes_on_where_a_study_stopped_and_another_config_is_refus
             tune("kl_ppo", "Pay-v0", **options, **change)
 
 
+@pytest.mark.slow
 def test_a_study_whose_trials_all_fail_stops_early_and_can_be_corrected(tmp_path, started, monkeypatch):
     options = {**TINY, "search_space": pay_space, "log_folder": tmp_path}
     with monkeypatch.context() as patch:
