@@ -48,9 +48,10 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
                 _as_onnx(agent, comparison.inputs(2), *names) if names else _as_pt2(agent, comparison.inputs(2))
             )
         except Exception as error:
+            culprit = type(model.policy).__name__ + ("" if model.prior is None else " or its prior")
             raise ValueError(
-                f"Cannot export this model: its {type(model.policy).__name__} does not convert to a {suffix} graph "
-                f"with a free batch size, though as_module() can run it. {_reason(error)}"
+                f"Cannot export this model: its {culprit} does not convert to a {suffix} graph with a free batch "
+                f"size, though as_module() can run it. {_reason(error)}"
             ) from error
         comparison.check(run, f"the {suffix} graph")
     with atomic_write(path) as file:

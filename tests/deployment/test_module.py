@@ -16,7 +16,17 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.mark.parametrize("case", CASES)
+# The classes share the code for spaces and priors, so by default one class stands for the others.
+REPEATS = ("SoftDQN sees", "SoftQL sees", "SoftQL does", "KLPPO under", "REINFORCE under", "SoftPG under")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(one, marks=pytest.mark.slow) if one.startswith(REPEATS) and one != "KLPPO under table" else one
+        for one in CASES
+    ],
+)
 def test_the_module_gives_predicts_actions(case):
     model = CASES[case]()
     raw, masks, answers = questions(model)
@@ -40,7 +50,7 @@ def test_images_may_have_their_channels_last():
     assert_same(model.as_module()(images), model.predict(images, deterministic=True)[0])
 
 
-@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", "SoftQL"])
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", pytest.param("SoftQL", marks=pytest.mark.slow)])
 def test_the_module_and_further_training_leave_each_other_alone(name):
     model, twin = trained(name, FAR, normalized=True), trained(name, FAR, normalized=True)
     raw, _, answers = questions(model)
