@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from sb3_softrl.algorithms.soft_pg import SoftPG
     from sb3_softrl.algorithms.soft_ql import SoftQL
     from sb3_softrl.algorithms.trpo import TRPO
+    from sb3_softrl.common.errors import LearningWarning
     from sb3_softrl.plugins.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["KLPPO", "REINFORCE", "TRPO", "SoftDQN", "SoftPG", "SoftQL", "load"]
+__all__ = ["KLPPO", "REINFORCE", "TRPO", "LearningWarning", "SoftDQN", "SoftPG", "SoftQL", "load"]
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _MODULES = {
@@ -23,6 +24,7 @@ _MODULES = {
     "SoftDQN": "algorithms.soft_dqn",
     "SoftPG": "algorithms.soft_pg",
     "SoftQL": "algorithms.soft_ql",
+    "LearningWarning": "common.errors",
     "load": "plugins.loading",
 }
 

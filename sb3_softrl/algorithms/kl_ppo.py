@@ -18,6 +18,11 @@ from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["KLPPO"]
 
+_IF_STALLED = (
+    "Raise learning_rate or n_epochs. If train/value_loss is large, the critic takes up all of max_grad_norm: pass "
+    "autoscale=True, or a lower vf_coef."
+)
+
 
 class KLPPO(SoftOnPolicyAlgorithm):
     """Maximises ``E[ρ·A] − β·E[KL(π_old‖π)]``, with the exact KL, and adapts β so that the KL stays near a target.
@@ -29,6 +34,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     _rules = SoftOnPolicyAlgorithm._rules | {
@@ -78,6 +84,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         self.clip_range = clip_range
         self.clip_range_vf = clip_range_vf
@@ -109,6 +116,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             batch_size=batch_size,
             n_epochs=n_epochs,
             _init_setup_model=_init_setup_model,
@@ -144,7 +152,9 @@ class KLPPO(SoftOnPolicyAlgorithm):
         losses = self._run_epochs(objective, batch)
         change = change_since(batch, self._engine)
         if self.kl_target is not None:
-            self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, self.scheduled_value("kl_target", 0))
+            target = self.scheduled_value("kl_target", 0)
+            self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, target)
+            self._symptoms.check_step(self, change.kl, target, _IF_STALLED)
 
         self.logger.record("train/kl_coef", objective.kl_weight)
         if (clip_range := objective.clip_range) is not None:

@@ -43,6 +43,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     _default_rate = 5e-3
@@ -92,6 +93,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         self.ent_coef = ent_coef
         self.vf_coef = vf_coef
@@ -121,6 +123,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             gae_lambda=1.0,
             policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
             batch_size=None,
@@ -158,7 +161,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         self._n_updates += 1
         self._log_update(batch, [loss] if loss else [])
 
-    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: th.Tensor) -> None:
+    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:
         """Write ``Gₜ`` and ``Gₜ − bₜ`` into the buffer."""
         episodes = [[np.s_[a:b, env] for a, b in pairwise(ends)] for env, ends in enumerate(self._boundaries(rollout))]
         if self.returns == "to_go":

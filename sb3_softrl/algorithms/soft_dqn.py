@@ -38,6 +38,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     _rules = SoftOffPolicyAlgorithm._rules | {
@@ -84,6 +85,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         munchausen: float = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         if exploration_initial_eps is None:
             exploration_initial_eps = 1.0 if exploration_final_eps else 0.0
@@ -118,6 +120,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             target_update_interval=target_update_interval,
             max_grad_norm=max_grad_norm,
             _init_setup_model=_init_setup_model,

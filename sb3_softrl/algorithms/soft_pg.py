@@ -41,6 +41,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     _default_rate = 3e-3
@@ -86,6 +87,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
         n_critic_updates: int | None = None,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         if temperature is None:
             temperature = 0.0 if use_sde else 0.01
@@ -117,6 +119,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
             batch_size=None,
             n_epochs=None,

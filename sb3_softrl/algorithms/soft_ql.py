@@ -14,6 +14,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.observations import Observations, arrays_of
 from sb3_softrl.common.randomness import preserved_globals
@@ -67,6 +68,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log π``. A number, a schedule or ``"lin_0.1"``.
     :param n_particles: The actions drawn in each state, to estimate V and to act.
     :param engine: ``"auto"`` or ``"autograd"``, which are the same here.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -88,6 +90,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
     action_space: spaces.Box
     _engine: Any
     _family: Gaussian
+    _last_entropy: float | None = None
 
     def __init__(
         self,
@@ -119,6 +122,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
         temperature: Schedulable = 0.1,
         n_particles: int = 16,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         self.action_noise = copy.deepcopy(action_noise)  # Noise can have a state, which two models must not share.
         self.n_steps = n_steps
@@ -146,6 +150,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
             device=device,
             temperature=temperature,
             engine=engine,
+            autoscale=autoscale,
             target_update_interval=target_update_interval,
             max_grad_norm=math.inf,
             _init_setup_model=_init_setup_model,
@@ -180,6 +185,14 @@ class SoftQL(SoftOffPolicyAlgorithm):
         self._inform_policy()
         return AutogradEngine(self.policy, self.observation_space)
 
+    def _run_networks(self, observations: Any) -> Any:
+        features = self.policy.critic.features(observations)
+        actions = features.new_zeros(len(features), self.policy.action_dim)
+        return self.policy.critic(features, actions), self.policy.propose(observations)
+
+    def _value_networks(self) -> list[th.nn.Module]:
+        return list(self.policy.critic.q_networks)
+
     def _take_assignments(self, changed: set[str]) -> None:
         super()._take_assignments(changed)
         self._inform_policy()
@@ -206,17 +219,17 @@ class SoftQL(SoftOffPolicyAlgorithm):
                 # y = r + γ·V(s'), with V = τ·log mean(exp(Q_target/τ)/q) over particles from the proposal q.
                 later = particles.draw(policy, self._inputs(data.next_observations), self.n_particles, rng, target=True)
                 targets = (data.rewards + data.discounts * later.value(temperature)).astype(np.float32)
-                self._check_scale(targets)
                 drawn = particles.draw(policy, self._inputs(data.observations), self.n_particles, rng)
                 losses += self._fit(data, targets, drawn.actions, drawn.weights(temperature))
                 self._n_updates += 1
                 if self._n_updates % self.target_update_interval == 0:
-                    self._engine.follow(policy.critic, policy.critic_target, self.tau)
+                    self._update_target(self.tau)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", losses[0] / gradient_steps)
         self.logger.record("train/proposal_loss", losses[1] / gradient_steps)
         self.logger.record("train/temperature", temperature)
-        self.logger.record("train/entropy", drawn.entropy(temperature).mean())
+        self._last_entropy = float(drawn.entropy(temperature).mean())
+        self.logger.record("train/entropy", self._last_entropy)
         self.logger.record("train/effective_sample_size", effective_sample_size(drawn.weights(temperature)).mean())
 
     def _fit(
@@ -238,6 +251,12 @@ class SoftQL(SoftOffPolicyAlgorithm):
         proposal_loss = -(tensor(weights) * proposal.log_prob(tensor(drawn))).sum()
         self._engine.step(critic_loss + proposal_loss + penalty, self.max_grad_norm)
         return critic_loss.item(), proposal_loss.item()
+
+    def _exploration(self) -> Exploration | None:
+        return None if self._last_entropy is None else Exploration(self.current_temperature * self._last_entropy, None)
+
+    def _update_target(self, rate: float) -> None:
+        self._engine.follow(self.policy.critic, self.policy.critic_target, rate)
 
     def _on_step(self) -> None:
         """As in SAC, the target critics follow the gradient steps, not the env's."""

@@ -1,6 +1,7 @@
 """Trust region policy optimisation (Schulman et al. 2015)."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,15 @@ from sb3_softrl.base.diagnostics import Change, change_since
 from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.engines.coordinates import Units
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["TRPO"]
+
+_IF_STALLED = (
+    "Raise line_search_max_iter if train/step_fraction is 0; otherwise lower cg_damping, or pass autoscale=True."
+)
 
 
 class TRPO(SoftOnPolicyAlgorithm):
@@ -29,6 +35,7 @@ class TRPO(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     _rules = SoftOnPolicyAlgorithm._rules | {
@@ -75,6 +82,7 @@ class TRPO(SoftOnPolicyAlgorithm):
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
     ) -> None:
         self.cg_max_steps = cg_max_steps
         self.cg_damping = cg_damping
@@ -104,6 +112,7 @@ class TRPO(SoftOnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             max_grad_norm=1.0,  # The base asks for it; TRPO clips nothing.
             batch_size=batch_size,
             n_epochs=None,
@@ -123,6 +132,7 @@ class TRPO(SoftOnPolicyAlgorithm):
             for rows in batch.minibatches(self.batch_size or batch.size, self._random.train)
         ]
         self._n_updates += 1
+        self._symptoms.check_step(self, change.kl, max_kl, _IF_STALLED)
 
         self.logger.record("train/is_line_search_success", float(fraction > 0))
         self.logger.record("train/step_fraction", fraction)
@@ -131,7 +141,9 @@ class TRPO(SoftOnPolicyAlgorithm):
 
     def _natural_step(self, batch: RolloutBatch, max_kl: float) -> np.ndarray | None:
         """``x·√(2δ / xᵀFx)`` with ``F·x = g``: the best step if the objective were linear and the KL quadratic."""
-        gradient = -self._engine.actor_gradient(Surrogate(), batch)
+        # The damping, and the few steps of CG, make x depend on the coordinates, so it is found in standardised ones.
+        pull, push = (partial(self._engine.in_coordinates, how=how) for how in (Units.pull, Units.push))
+        gradient = pull(-self._engine.actor_gradient(Surrogate(), batch))
         length = float(np.linalg.norm(gradient.astype(np.float64)))
         require_finite("gradient", length)
         if length == 0:
@@ -140,11 +152,13 @@ class TRPO(SoftOnPolicyAlgorithm):
         if self.sub_sampling_factor > 1:
             sample = batch.rows(self._random.train.permutation(batch.size)[:: self.sub_sampling_factor])
         product = self._engine.fisher(sample)
-        fisher = LinearOperator((len(gradient),) * 2, lambda v: product(v) + self.cg_damping * v, dtype=np.float32)
+        fisher = LinearOperator(
+            (len(gradient),) * 2, lambda v: pull(product(push(v))) + self.cg_damping * v, dtype=np.float32
+        )
         with np.errstate(all="ignore"):  # Without damping F can be singular; the step is then refused.
             direction, _ = cg(fisher, gradient / length, maxiter=self.cg_max_steps)
             curvature = float(direction @ fisher.matvec(direction))
-        return direction * math.sqrt(2 * max_kl / curvature) if 0 < curvature < math.inf else None
+        return push(direction * math.sqrt(2 * max_kl / curvature)) if 0 < curvature < math.inf else None
 
     def _line_search(self, batch: RolloutBatch, step: np.ndarray | None, max_kl: float) -> tuple[float, Change]:
         """Shrink the step until it improves the objective within the bound. Returns the fraction taken, maybe 0."""

@@ -7,6 +7,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 import gymnasium as gym
@@ -19,7 +20,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_softrl.base.autoscale import Autoscaler
 from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
+from sb3_softrl.base.symptoms import Exploration, Symptoms
 from sb3_softrl.common import arguments as rules
 from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
 from sb3_softrl.common.errors import NonFiniteError
@@ -37,7 +40,9 @@ from sb3_softrl.common.spaces import check_spaces
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
 from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
+from sb3_softrl.experience.vector_env import as_vec_env
 from sb3_softrl.policies.distributions import Family, discrete_family, log_softmax
 from sb3_softrl.policies.masks import RecordFinalMask, read_masks
 from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
@@ -51,8 +56,6 @@ from sb3_softrl.storage.saving import save_model
 EngineT = TypeVar("EngineT", bound=Engine)
 SelfT = TypeVar("SelfT", bound="SoftAlgorithm")
 
-# Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
-_LARGE_RETURN = 1e4
 # Action bounds beyond this stand for no bound at all.
 _LARGE_BOUND = 1e18
 # A schedule runs out with each call of `learn`, so a loop of short calls would learn next to nothing. The default rate
@@ -68,6 +71,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     # Each class extends these four for its own arguments.
     _rules: ClassVar[dict[str, Rule]] = {
+        "autoscale": rules.flag,
         "engine": rules.one_of("auto", "autograd", "numpy"),
         "gamma": rules.FRACTION,
         "learning_rate": rules.optional(rules.schedulable(rules.NON_NEGATIVE)),
@@ -87,7 +91,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     _action_spaces: ClassVar[tuple[type, ...]]
     # Where the rate starts with `learning_rate=None`.
     _default_rate: ClassVar[float] = 1e-3
-
+    # With autoscale, the size of a large return in the units of the layer that gives values.
+    _value_span: ClassVar[float]
     # Whether `train` minimises `loss`.
     _calls_loss: ClassVar[bool] = True
 
@@ -107,11 +112,12 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         temperature: Schedulable,
         prior: PriorArgument,
         engine: str,
+        autoscale: bool,
         **kwargs: Any,
     ) -> None:
         verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
         if env is not None:
-            env = maybe_make_env(env, verbose)
+            env = as_vec_env(maybe_make_env(env, verbose))
             if isinstance(env, gym.Env | VecEnv):
                 check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
         own = dict(vars(self))
@@ -119,12 +125,14 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         vars(self).update(own)  # SB3 sets `vf_coef` and the like, which are a subclass's own arguments here.
         self.temperature = temperature
         self.engine = engine
+        self.autoscale = autoscale
         self.prior = prior
         self._adapted_temperature: float | None = None
         self._trained_with_masks = False
         self._normalizer = KeptNormalizer()
         self._stepper: Stepper | None = None
         self._warned: set[str] = set()
+        self._symptoms = Symptoms()
 
     @property
     def prior(self) -> PriorArgument:
@@ -144,9 +152,11 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 self._warned.add(message)
                 warnings.warn(message, stacklevel=3)
 
-    def _has_own(self, method: str) -> bool:
+    @classmethod
+    @cache
+    def _has_own(cls, method: str) -> bool:
         """Whether a class from outside this package supplies the method."""
-        return not next(cls for cls in type(self).__mro__ if method in vars(cls)).__module__.startswith("sb3_softrl.")
+        return not next(base for base in cls.__mro__ if method in vars(base)).__module__.startswith("sb3_softrl.")
 
     # Set-up. `load` runs it too, after filling in the saved attributes, so it resets no adapted state.
 
@@ -182,7 +192,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         self._prior = self._build_prior(self.prior)
         self._blueprint = Blueprint(self.policy, self.policy_class, self.policy_kwargs)
         self._assignments = self._watch_arguments()
-        self._engine = self._build_engine()
+        self._autoscaler = Autoscaler(self, vars(self).pop("_saved_units", None))
+        self._engine = self._autoscaler.attach(self._build_engine())
         if self.engine == "numpy" and self._engine.name != "numpy":
             raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
         self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env) if self.env else ())
@@ -204,6 +215,14 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     @abstractmethod
     def _build_engine(self) -> EngineT: ...
+
+    @abstractmethod
+    def _run_networks(self, observations: Any) -> Any:
+        """Pass tensors through each network that is trained."""
+
+    @abstractmethod
+    def _value_networks(self) -> Sequence[th.nn.Module]:
+        """The trained networks whose outputs are returns."""
 
     def _setup_lr_schedule(self) -> None:
         rate = self.learning_rate
@@ -244,10 +263,14 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             self._assignments = self._watch_arguments()
         if self._engine is None or not self._engine.serves(self.policy):
             with th.inference_mode(False):  # The weights move, and must stay ordinary tensors.
-                self._engine = self._build_engine()
+                self._engine = self._autoscaler.attach(self._build_engine())
             if self.engine == "numpy" and self._engine.name != "numpy":
                 self._warn_once(f"Falling back from engine='numpy' to autograd: {obstacle(self.policy)}.")
         return self._engine
+
+    def _undisturbed(self, passive: bool) -> bool:
+        """Whether no user code can have run since ``learn`` or ``train`` last called :meth:`_refresh`."""
+        return passive and self._random.is_installed and not self._has_own("train")
 
     def _watch_arguments(self) -> Assignments:
         return Assignments(self, [*self._rules, *self._built_into, *self._built_into.values(), "lr_schedule"])
@@ -262,7 +285,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             self._prior = self._build_prior(self.prior)
         if "seed" in changed:
             self.set_random_seed(self.seed)
-        if "engine" in changed:
+        if changed & {"engine", "autoscale"}:
             self._engine = None  # type: ignore[assignment]
         for name, built in self._built_into.items():
             if name in changed and built not in changed:
@@ -280,12 +303,14 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        env = as_vec_env(env)
         if isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks"):
             env = RecordFinalMask(env)
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Train on ``env`` from now on. It must have the same spaces and number of envs."""
+        env = as_vec_env(env)
         n_envs = env.num_envs if isinstance(env, VecEnv) else 1
         if n_envs != self.n_envs:
             raise ValueError(
@@ -339,9 +364,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     @property
     def current_temperature(self) -> float:
         """The τ in force: the adapted one with ``target_entropy``, else ``temperature`` at this point of the run."""
-        if self.target_entropy is None:
-            return self.scheduled_value("temperature", 0)
-        return self._adapted_value("temperature", True)
+        if self.target_entropy is not None:
+            return self._adapted_value("temperature", True)
+        given = self.temperature  # This runs at every step, so a plain number takes a short cut.
+        return given if type(given) is float and 0 <= given < math.inf else self.scheduled_value("temperature", 0)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         progress = self._current_progress_remaining
@@ -373,6 +399,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 f"{error} at step {self.num_timesteps} of {name_of(self.env)}. "
                 "Training stopped before this reached the weights."
             ) from None
+        finally:
+            self._autoscaler.vouch()
 
     def _setup_learn(
         self,
@@ -387,8 +415,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             if refuse_bad_step not in optimizer._optimizer_step_pre_hooks.values():
                 optimizer.register_step_pre_hook(refuse_bad_step)
         if self._engine is not None and self._engine.name != "numpy":
-            self._engine = self._build_engine()  # What made it fall back may be gone by now.
-        self._refresh()
+            self._engine = self._autoscaler.attach(self._build_engine())  # What made it fall back may be gone by now.
+        self._refresh().coordinates = self._autoscaler.coordinates()
         normalizer = self._vec_normalize_env
         with checked_statistics(normalizer if reset_num_timesteps or self._last_obs is None else None):
             total, callback = super()._setup_learn(
@@ -428,12 +456,18 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             self._trained_with_masks = self._stepper.masked
         return self._stepper
 
-    def _check_scale(self, targets: np.ndarray) -> None:
-        if np.vdot(targets, targets) > targets.size * _LARGE_RETURN**2:
-            self._warn_once(
-                f"Returns exceed {_LARGE_RETURN:g}. A network cannot fit values this large, and their gradient takes "
-                "up all of max_grad_norm, so little may be learned. Scale the rewards down, or use VecNormalize."
-            )
+    def _see(self, steps: Steps) -> bool:
+        """Measure some of the newest steps. Returns whether autoscale has changed what the networks compute."""
+        scaler, exploration = self._autoscaler, self._exploration()
+        changed = scaler.see(steps)
+        self._symptoms.check_rewards(self, scaler.statistics, scaler.active)
+        if exploration is not None:
+            self._symptoms.check_exploration(self, scaler.statistics, exploration)
+        return changed
+
+    @abstractmethod
+    def _exploration(self) -> Exploration | None:
+        """Of the policy in its latest steps, if it has taken any."""
 
     # Queries.
 
@@ -533,7 +567,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     def _excluded_save_params(self) -> list[str]:
         parts = ["_assignments", "_blueprint", "_engine", "_normalizer", "_prior", "_random", "_stepper", "_warned"]
-        return [*super()._excluded_save_params(), "lr_schedule", *parts]
+        return [*super()._excluded_save_params(), "lr_schedule", "_autoscaler", "_symptoms", *parts]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -557,7 +591,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 self._refresh()
         except (ValueError, TypeError) as error:
             warnings.warn(f"load will refuse this file unless it is given a better value: {error}", stacklevel=2)
-        state = {"_random_state": self._random.state()}
+        state = {"_random_state": self._random.state(), "_saved_units": self._autoscaler.to_save()}
         state["_saved_normalizer"] = self._normalizer.to_save(self._vec_normalize_env)  # type: ignore[assignment]
         with preserved_globals(self.device):
             recipe = self._blueprint.recipe_for(self.policy, self._build_policy, self._rules)

@@ -1,6 +1,7 @@
 """The base of the Q-learning algorithms: a replay buffer, soft targets, and gradient steps on a loss."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
 from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer, train_frequency
 from sb3_softrl.common.atomic import open_for_saving
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, select_rows
@@ -32,8 +34,8 @@ from sb3_softrl.experience import replay
 from sb3_softrl.experience.replay import ReplayBatch, Transitions
 from sb3_softrl.experience.replay_masks import keep_masks, plain_class, write_masks
 from sb3_softrl.experience.rollout_buffers import widen_actions
-from sb3_softrl.experience.stepping import ended, is_passive
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.experience.stepping import ended, is_absent, is_passive
+from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family, log_softmax
 from sb3_softrl.policies.masks import mask_source
 from sb3_softrl.policies.outputs import QOutputs
 from sb3_softrl.policies.priors import PriorArgument
@@ -44,8 +46,9 @@ SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
 
 # The targets of several gradient steps are computed together, up to about this many numbers of input.
 _TARGET_BLOCK = 2**15
-# The entropy is measured over at most this many steps.
-_RECENT_STEPS = 2048
+# The entropy is measured over at most this many steps for the logs, and over this many for a warning.
+_RECENT_STEPS, _FEW_STEPS = 2048, 256
+_MEASURING_INTERVAL = 2048
 
 
 class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
@@ -57,6 +60,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -66,6 +70,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     }
     _action_spaces: ClassVar[tuple[type, ...]] = (spaces.Discrete,)
     _default_rate = 2e-3
+    _value_span = 100.0
     _rules = SoftAlgorithm._rules | {
         "batch_size": integer(1),
         "buffer_size": integer(1),
@@ -107,6 +112,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         temperature: Schedulable = 0.3,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -132,6 +138,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -177,7 +184,6 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             size = batch_size * min(block, gradient_steps - done)
             data = self._sample(size)
             targets = self._targets(data, size)
-            self._check_scale(targets)
             for start in range(0, size, batch_size):
                 loss += self._descend(data, targets, slice(start, start + batch_size))[0]
         self._n_updates += gradient_steps
@@ -191,8 +197,17 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         self._refresh()
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
+        scaler = self._autoscaler
+        if scaler.is_due(_MEASURING_INTERVAL):
+            # A buffer that was filled in another way is measured whole.
+            n_steps = scaler.unseen_steps if scaler.statistics.count else math.inf
+            if self._see(replay.newest(self.replay_buffer, n_steps, self._vec_normalize_env)):
+                self._update_target(1.0)
         self._update_learning_rate(self.policy.optimizer)
         return self.replay_buffer
+
+    def _update_target(self, rate: float) -> None:
+        self._engine.update_target(rate)
 
     def _sample(self, size: int) -> Transitions:
         normalizer, rng = self._vec_normalize_env, self._random.train
@@ -246,16 +261,29 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     def _on_step(self) -> None:
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self._engine.update_target(self.tau)
+            self._update_target(self.tau)
+
+    def _recent_states(self, n_steps: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The Q-values and the log prior of the last steps."""
+        recent = list(islice(reversed(self._recent), n_steps))
+        q = np.concatenate([values for values, _ in recent])
+        if recent[0][1] is None:
+            return q, None
+        return q, np.concatenate([np.zeros_like(one) + (0 if log is None else log) for one, log in recent])
 
     def _entropy(self, n_steps: int) -> float:
         """The policy's mean entropy over the last steps."""
-        recent = list(islice(reversed(self._recent), n_steps))
-        q = np.concatenate([values for values, _ in recent])
-        log_prior = None
-        if recent[0][1] is not None:
-            log_prior = np.concatenate([np.zeros_like(one) + (0 if log is None else log) for one, log in recent])
-        return float(self._family.entropy(self._logits(q, log_prior)).mean())
+        return float(self._family.entropy(self._logits(*self._recent_states(n_steps))).mean())
+
+    def _exploration(self) -> Exploration | None:
+        if len(self._recent) < _FEW_STEPS:
+            return None
+        q, log_prior = self._recent_states(_FEW_STEPS)
+        logits = self._logits(q, log_prior)
+        entropy, initial = (float(self._family.entropy(one).mean()) for one in (logits, self._logits(0 * q, log_prior)))
+        pull = 0.0 if log_prior is None else np.exp(log_softmax(logits)) * np.maximum(log_prior, FORBIDDEN)
+        bonus = self.current_temperature * (entropy + float(np.sum(pull)) / len(q))
+        return Exploration(bonus, None if getattr(self, "exploration_rate", 0) else entropy, initial)
 
     def dump_logs(self) -> None:
         """Write the logs."""
@@ -333,6 +361,12 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             )
         self._family: Family = discrete_family(self.action_space)
         return q_engine(self.policy, self.observation_space, self.engine)
+
+    def _run_networks(self, observations: Any) -> Any:
+        return self.q_net(observations)
+
+    def _value_networks(self) -> list[th.nn.Module]:
+        return [self.q_net]
 
     @property
     def q_net(self) -> QNetwork:
@@ -412,13 +446,12 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """Step until it is time to train, with SB3's names in ``locals``."""
         stepper = self._stepper_for(env)
-        passive = is_passive(callback)
+        passive, absent = is_passive(callback), is_absent(callback)
         in_steps = train_freq.unit == TrainFrequencyUnit.STEP
         num_collected_steps = num_collected_episodes = 0
         continue_training = True
         callback.on_rollout_start()
-        # `learn` and `train` check the engine, so in between only a callback can have changed the policy.
-        if not (passive and self._random.is_installed):
+        if not self._undisturbed(passive):
             self._refresh()
         action_masks = stepper.masks()
         holds_masks = keep_masks(replay_buffer, stepper.parts, wanted=stepper.masked)
@@ -430,8 +463,9 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             num_collected_steps += 1
             next_masks = stepper.masks()
 
-            callback.update_locals(locals())
-            continue_training = callback.on_step()
+            if not absent:
+                callback.update_locals(locals())
+                continue_training = callback.on_step()
             if not passive:
                 self._refresh()
             # The env has moved on whatever the callback says, so the step is kept.
@@ -440,10 +474,12 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             if holds_masks:
                 write_masks(replay_buffer, position, buffer_actions, (action_masks, next_masks), dones, infos)
+            if stepper.idle is not None:
+                replay.mark_idle(replay_buffer, position, stepper.idle)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
             action_masks = next_masks
-            for idx in ended(dones):
+            for idx in stepper.ended if passive else ended(dones):
                 num_collected_episodes += 1
                 self._episode_num += 1
                 if action_noise is not None:
@@ -454,6 +490,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 break
         else:
             callback.on_rollout_end()
+        self._autoscaler.count(num_collected_steps * env.num_envs)
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, bool(continue_training))
 
     def _store_transition(

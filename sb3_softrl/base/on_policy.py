@@ -21,16 +21,19 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.autoscale import SETTLING_STEPS
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
+from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer
-from sb3_softrl.common.observations import Observations, arrays_of, as_batch, in_shape_of
+from sb3_softrl.common.observations import Observations, arrays_of, as_batch, in_shape_of, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.experience import rollout_buffers
 from sb3_softrl.experience.rollout import Rollout, flatten, steps_of, unflatten
-from sb3_softrl.experience.stepping import ended, is_passive
+from sb3_softrl.experience.statistics import Steps
+from sb3_softrl.experience.stepping import ended, is_absent, is_passive
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
@@ -39,6 +42,8 @@ from sb3_softrl.policies.priors import PriorArgument
 from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
+
+_MEASURING_INTERVAL = 512
 
 
 class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
@@ -50,6 +55,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -58,6 +64,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         "MultiInputPolicy": MultiInputActorCriticPolicy,
     }
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    _value_span = 5.0
     _rules = SoftAlgorithm._rules | {
         "batch_size": integer(1),
         "gae_lambda": FRACTION,
@@ -100,6 +107,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
+        autoscale: bool = True,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -125,6 +133,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             temperature=temperature,
             prior=prior,
             engine=engine,
+            autoscale=autoscale,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -213,6 +222,12 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     def _build_engine(self) -> PolicyEngine:
         return policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
 
+    def _run_networks(self, observations: Any) -> Any:
+        return self.policy(observations, deterministic=True)
+
+    def _value_networks(self) -> list[th.nn.Module]:
+        return [self.policy.value_net]
+
     def _take_assignments(self, changed: set[str]) -> None:
         super()._take_assignments(changed)
         for name in changed & {"gamma", "gae_lambda"}:
@@ -277,9 +292,36 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 logged = bool(log_interval and (iteration + 1) % log_interval == 0)
-                self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
+                if self._measure_rollout():
+                    self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
             callback.on_training_end()
         return self
+
+    def _measure_rollout(self) -> bool:
+        """Add to the statistics, for which a few of the rollouts will do if they are very short.
+
+        Returns whether the rollout can be learned from: not if autoscale has changed the networks that collected it.
+        """
+        scaler, rollout = self._autoscaler, self.last_rollout
+        if rollout is None or (rollout.idle is not None and rollout.idle.all()):
+            return rollout is None
+        scaler.count(rollout.rewards.size)
+        every = scaler.statistics.count < SETTLING_STEPS or not scaler.statistics.has_signal
+        if not scaler.is_due(0 if every else _MEASURING_INTERVAL):
+            return True
+        rows = slice(None) if rollout.idle is None else ~flatten(rollout.idle)
+        fields = rollout.observations, rollout.rewards, rollout.terminated
+        return not self._see(Steps._make(select_rows(flatten(field), rows) for field in fields))
+
+    def _exploration(self) -> Exploration | None:
+        rollout, rewards = self.last_rollout, self.rollout_buffer.rewards
+        if rollout is None or rewards.shape != rollout.rewards.shape:
+            return None
+        bonuses = (rewards - rollout.rewards)[
+            rollout.terminated | ~rollout.episode_ends
+        ]  # The others hold a value too.
+        bonus = float(bonuses.mean()) if len(bonuses) and self.current_temperature else 0.0
+        return Exploration(bonus, float(self._engine.family.entropy(flatten(rollout.old_params)[-512:]).mean()))
 
     def _update(self, diagnose: bool) -> None:
         sampled, self._diagnose = self.rollout_buffer.generator_ready, diagnose
@@ -300,14 +342,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     ) -> bool:
         """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
         stepper = self._stepper_for(env)
-        passive = is_passive(callback)
+        passive, absent = is_passive(callback), is_absent(callback)
         lean = passive and rollout_buffers.is_stock(rollout_buffer)
         self.last_rollout = None
         is_complete = self._start_rollout(env, rollout_buffer, n_rollout_steps)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
-        engine = self._refresh()
-        all_masks, all_rewards, log_priors = [], [], []
+        engine = self._engine if self._undisturbed(passive) else self._refresh()
+        all_masks, all_rewards, log_priors, terminations, idle_steps = [], [], [], [], {}
         # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
         prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
         n_steps = 0
@@ -327,18 +369,20 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             self.num_timesteps += env.num_envs
             new_obs, rewards, dones, infos = stepper.step(clipped_actions, passive)
 
-            callback.update_locals(locals())
-            if not callback.on_step():
-                self._last_obs, self._last_episode_starts = new_obs, dones
-                return False
-            if not passive:
-                engine = self._refresh()
+            if not absent:
+                callback.update_locals(locals())
+                if not callback.on_step():
+                    self._last_obs, self._last_episode_starts = new_obs, dones
+                    return False
+                engine = engine if passive else self._refresh()
             self._update_info_buffer(infos, dones)
             n_steps += 1
             earned = rewards
-            for idx in ended(dones):
+            for idx in stepper.ended if passive else ended(dones):
                 terminal_obs = infos[idx].get("terminal_observation")
-                if terminal_obs is not None and infos[idx].get("TimeLimit.truncated") and self._bootstraps:
+                if not infos[idx].get("TimeLimit.truncated"):
+                    terminations.append((n_steps - 1, idx))
+                elif terminal_obs is not None and self._bootstraps:
                     earned = earned.astype(np.result_type(earned, np.float32))  # a copy: the env's stay as they are
                     earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
             if lean:
@@ -346,6 +390,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             else:
                 rollout_buffer.add(last_obs, actions, earned, last_starts, values, log_probs)  # type: ignore[arg-type]
             all_rewards.append(rewards)
+            if stepper.idle is not None:
+                idle_steps[n_steps - 1] = stepper.idle
             if action_masks is not None:
                 all_masks.append(action_masks)
             self._last_obs, self._last_episode_starts = new_obs, dones
@@ -353,8 +399,16 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
 
         masks = np.array(all_masks) if all_masks else None
         rollout = self._finish_rollout(rollout_buffer, np.array(all_rewards), masks, log_priors, dones)
-        values = th.as_tensor(engine.values(new_obs), device=self.device)[:, None]
-        self._estimate_advantages(rollout, rollout_buffer, values)
+        for step in terminations:
+            rollout.terminated[step] = True
+        if idle_steps:  # Each comes before its episode's first step, so nothing of it flows into another's return.
+            idle = np.zeros_like(rollout.terminated)
+            idle[list(idle_steps)] = list(idle_steps.values())
+            rollout, rollout_buffer.rewards[idle] = rollout._replace(idle=idle), 0
+        last_values = engine.values(new_obs)
+        self._estimate_advantages(rollout, rollout_buffer, last_values)
+        if not passive:
+            values = th.as_tensor(last_values[:, None], device=self.device)
         self.last_rollout = rollout
         callback.update_locals(locals())
         callback.on_rollout_end()
@@ -409,15 +463,18 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self.logger.record("train/temperature", temperature)
         ends = np.concatenate([buffer.episode_starts[1:], dones[None]]) > 0
         observations, actions, params = (unflatten(rows, shape[1]) for rows in (observations, actions, params))
-        return Rollout(observations, actions, masks, rewards, buffer.episode_starts, ends, params)
+        return Rollout(
+            observations, actions, masks, rewards, buffer.episode_starts, ends, np.zeros(shape, bool), None, params
+        )
 
-    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: th.Tensor) -> None:
+    def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:
         """Write the advantages and the returns into the buffer."""
         ends = rollout.episode_ends
         if not rollout_buffers.is_stock(buffer):
-            buffer.compute_returns_and_advantage(last_values=last_values, dones=ends[-1])
+            tensor = th.as_tensor(last_values[:, None], device=self.device)
+            buffer.compute_returns_and_advantage(last_values=tensor, dones=ends[-1])
             return
-        values = np.concatenate([buffer.values, last_values.cpu().numpy().T])
+        values = np.concatenate([buffer.values, last_values[None]])
         buffer.advantages[:] = generalized_advantages(buffer.rewards, values, ends, self.gamma, self.gae_lambda)
         buffer.returns[:] = buffer.advantages + buffer.values
 
@@ -429,9 +486,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         if rollout is not None and rollout.episode_starts is not self.rollout_buffer.episode_starts:
             rollout = used = None  # The buffer has been replaced or refilled since.
-        batch = steps_of(rollout, self.rollout_buffer, engine, used)
-        self._check_scale(batch.returns)
-        return batch
+        return steps_of(rollout, self.rollout_buffer, engine, used)
 
     def _descend(self, objective: Surrogate, batch: RolloutBatch) -> Losses | None:
         """One gradient step. ``None`` means that ``objective.max_kl`` prevented it."""

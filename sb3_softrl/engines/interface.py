@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
 
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
+from sb3_softrl.engines.coordinates import Coordinates
 from sb3_softrl.objectives import sampled_kl
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
@@ -78,6 +79,8 @@ class Engine(ABC):
     """Evaluates and updates one policy. The policy's modules and optimizer hold all the state."""
 
     name: ClassVar[str]
+    #: What the optimizer's steps are taken in. ``None`` is the weights as they are.
+    coordinates: Coordinates | None = None
 
     @abstractmethod
     def serves(self, policy: object) -> bool:
@@ -133,8 +136,16 @@ class PolicyEngine(Engine):
         """Take one step on the critic's squared error, changing no weight that the actor uses."""
 
     @abstractmethod
+    def actor_parameters(self) -> Sequence[th.Tensor]:
+        """The trainable parameters that the action distribution depends on."""
+
+    @abstractmethod
     def actor_weights(self) -> np.ndarray:
-        """A copy of the trainable weights that the action distribution depends on, as one vector."""
+        """A copy of them as one vector."""
+
+    def in_coordinates(self, vector: np.ndarray, how: Callable[..., None]) -> np.ndarray:
+        """Such a vector after ``Units.pull``, for a gradient, or ``Units.push``, for a step."""
+        return vector if self.coordinates is None else self.coordinates.convert(vector, self.actor_parameters(), how)
 
     @abstractmethod
     def set_actor_weights(self, weights: np.ndarray) -> None: ...

@@ -10,7 +10,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
 from sb3_softrl.experience.replay_masks import plain_class
+from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import ended
+from sb3_softrl.policies.layers import MOST_FEATURES
 
 
 class Transitions(NamedTuple):
@@ -77,6 +79,31 @@ def write_step(
     buffer.full = buffer.full or buffer.pos == 0
 
 
+def mark_idle(buffer: Any, position: int, envs: np.ndarray) -> None:
+    """Keep steps that only reset their env out of the loss. The mark is a timeout that is not the end of an episode."""
+    if not is_stock(buffer):
+        raise ValueError(
+            f"{plain_class(buffer).__name__} would sample the steps in which this VectorEnv only resets. Use the stock "
+            "buffer, or a vector env with autoreset_mode=AutoresetMode.SAME_STEP."
+        )
+    buffer.timeouts[position, envs], buffer.has_idle_steps = 1, True
+
+
+def newest(buffer: ReplayBuffer, n_steps: float, normalizer: VecNormalize | None) -> Steps:
+    """The last ``n_steps`` steps, or an evenly spaced sample if they are very many."""
+    stored = buffer.size() * buffer.n_envs
+    count = int(min(max(n_steps, 1), stored))
+    rows = (buffer.pos * buffer.n_envs - 1 - np.linspace(0, count - 1, min(count, 10_000)).astype(np.int64)) % stored
+    real = _take(buffer.timeouts, rows) <= _take(buffer.dones, rows)
+    rows = rows[real] if real.any() else rows
+    rewards, terminated = _take(buffer.rewards, rows), _take(buffer.dones, rows) > _take(buffer.timeouts, rows)
+    # Pictures are not measured, and would be costly to gather.
+    observations = map_arrays(
+        lambda part: None if part[0, 0].size > MOST_FEATURES else _take(part, rows), buffer.observations
+    )
+    return Steps(observations, rewards if normalizer is None else normalizer.normalize_reward(rewards), terminated)
+
+
 def sample(
     buffer: ReplayBuffer,
     size: int,
@@ -115,6 +142,8 @@ def sample(
         next_observations, usable = _take(buffer.observations, (rows + n_envs) % capacity), timeouts == 0
     else:
         next_observations, usable = _take(buffer.next_observations, rows), None
+        if hasattr(buffer, "has_idle_steps"):
+            usable = timeouts <= dones
     follows = None
     if n_steps > 1:
         # A reset between two calls of `learn` leaves no mark in `dones`, so the observations must agree too.

@@ -43,12 +43,13 @@ def _taking_masks(plain: type, widths: tuple[tuple[int, int], ...]) -> type:
 
 
 def plain_class(buffer: ReplayBuffer) -> type:
-    return buffer.plain if isinstance(buffer, _TakesMasks) else type(buffer)
+    bases = type(buffer).__bases__
+    return bases[1] if bases[0] is _TakesMasks else type(buffer)
 
 
 def keep_masks(buffer: Any, parts: Sequence[slice], wanted: bool) -> bool:
     """Let a buffer take masks, if they are ``wanted`` or it holds some, and say whether it does."""
-    if isinstance(buffer, _TakesMasks):
+    if type(buffer).__bases__[0] is _TakesMasks:
         return True
     in_columns = len(parts) == 1 and buffer.action_dim > 1
     if not (parts and (wanted or in_columns or hasattr(buffer, "forbidden"))):

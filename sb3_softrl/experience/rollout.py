@@ -27,6 +27,10 @@ class Rollout(NamedTuple):
     """1 where a step is the first of its episode."""
     episode_ends: np.ndarray
     """True where it is the last."""
+    terminated: np.ndarray
+    """True where it is the last, and not by a time limit."""
+    idle: np.ndarray | None
+    """True where a ``VectorEnv`` only reset an env, so that the step is not learned from; ``None`` if it never did."""
     old_params: np.ndarray
     """The distribution that each action was drawn from: its logits, or its mean followed by log σ."""
 
@@ -49,13 +53,15 @@ def steps_of(
     ``rollout`` is ``None`` for a buffer that something else has filled.
     """
     masks, params = (None, None) if rollout is None else (rollout.masks, rollout.old_params)
+    if rollout is not None and rollout.idle is not None:
+        used = ~rollout.idle if used is None else used & ~rollout.idle
     fields: list[Any] = [getattr(buffer, name) for name in _FIELDS]
     order: Any = flatten
     if _draws_its_own(buffer):
         if masks is not None or used is not None:
             raise ValueError(
                 f"rollout_buffer_class={type(buffer).__name__} draws its samples in its own way, so they cannot be "
-                "matched with action masks, or with the episodes of REINFORCE on several envs"
+                "matched with action masks, a VectorEnv's reset steps, or the episodes of REINFORCE on several envs"
             )
         samples, params = next(buffer.get(None)), None
         fields = [map_arrays(lambda tensor: tensor.cpu().numpy(), getattr(samples, name)) for name in _SAMPLED]

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, as_batch, map_arrays
+from sb3_softrl.experience.vector_env import VectorEnvAdapter
 from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
 from sb3_softrl.storage.normalizer import observation_moments
 
@@ -38,11 +39,16 @@ def is_passive(callback: Any) -> bool:
     """
     kind = type(callback)
     if kind is callbacks.ConvertCallback:
-        return callback.callback is None
+        return is_absent(callback)
     if not getattr(callback, "softrl_passive", f"{kind.__module__}.{kind.__name__}" in _PASSIVE):
         return False
     children = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
     return all(is_passive(child) for child in [*children, *getattr(callback, "callbacks", ())] if child is not None)
+
+
+def is_absent(callback: Any) -> bool:
+    """Whether this is what SB3 makes of ``callback=None``, which need not be told of each step."""
+    return type(callback) is callbacks.ConvertCallback and callback.callback is None
 
 
 def ended(dones: np.ndarray) -> Sequence[int]:
@@ -92,6 +98,11 @@ class Stepper:
         self._ask_masks = mask_source(env)
         self.masked = self._ask_masks is not None
         self.parts = parts
+        #: The envs whose episode the last step ended.
+        self.ended: Sequence[int] = ()
+        #: The envs for which the last step was a reset and no transition, if there were any.
+        self.idle: np.ndarray | None = None
+        self._adapter = inner if isinstance(inner := layers_of(env)[-1], VectorEnvAdapter) else None
         self._normalizer = unwrap_vec_normalize(env)
         self._foreign = any(not type(layer).__module__.startswith("stable_baselines3.") for layer in layers_of(env))
         self._plain = type(env) is DummyVecEnv and env.keys == [None] and not {"step", "step_wait"} & set(vars(env))
@@ -101,12 +112,14 @@ class Stepper:
         if self._ask_masks is None:
             return None
         masks = self._ask_masks()
-        if len({np.shape(mask) for mask in masks}) > 1:
+        if len(masks) > 1 and len({np.shape(mask) for mask in masks}) > 1:
             raise ValueError(f"The envs' action_masks() differ in shape: {[np.shape(mask) for mask in masks]}")
         return read_masks(masks, self.parts, self.env.num_envs, "The env's action_masks()")
 
     def step(self, actions: np.ndarray, passive: bool) -> Step:
         """Step, and stop the run at the first number that is not finite."""
+        if self._adapter is not None:
+            self.idle = self._adapter.resetting if self._adapter.resetting.any() else None
         if self._normalizer is not None:
             with checked_statistics(self._normalizer):
                 observations, rewards, dones, infos = self.env.step(actions)
@@ -119,7 +132,8 @@ class Stepper:
             observations, rewards, dones = map_arrays(np.array, observations), np.array(rewards), np.array(dones, bool)
         check_finite("reward", rewards)
         check_finite("observation", observations)
-        for index in ended(dones):
+        self.ended = ended(dones)
+        for index in self.ended:
             final = infos[index].get("terminal_observation")
             if final is not None:
                 check_finite("final observation", as_batch(final), index)
@@ -146,4 +160,6 @@ def name_of(env: VecEnv) -> str:
         if env.has_attr("spec") and (spec := env.get_attr("spec", 0)[0]):
             return spec.id
     inner = layers_of(env)[-1]
+    if isinstance(inner, VectorEnvAdapter):
+        return type(inner.env.unwrapped).__name__
     return type(inner.envs[0].unwrapped if isinstance(inner, DummyVecEnv) else inner).__name__

@@ -34,6 +34,9 @@ def mask_source(env: VecEnv) -> Callable[[], Any] | None:
         return None  # SB3 never asks, so many VecEnvs can only reset and step, and each fails here in its own way.
     if isinstance(found, np.ndarray | list | tuple):
         raise TypeError(f"The env's action_masks must be a method that returns the mask, got {found!r}")
+    if callable(found) and type(env) is DummyVecEnv:  # Looking a method up takes longer than most take to run.
+        methods = env.get_attr("action_masks")
+        return lambda: [method() for method in methods]
     return partial(env.env_method, "action_masks") if callable(found) else None
 
 

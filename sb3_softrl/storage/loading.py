@@ -31,7 +31,7 @@ def stock_class(archive: Archive) -> Any:
     """The class of this package that saved a file; ``None`` if a subclass from elsewhere did."""
     name = archive.manifest["algorithm"]
     ours = archive.manifest["class"].startswith("sb3_softrl.") and name in sb3_softrl.__all__
-    return cls if ours and isinstance(cls := getattr(sb3_softrl, name), type) else None
+    return cls if ours and hasattr(cls := getattr(sb3_softrl, name), "safe_classes") else None
 
 
 def load_model(
@@ -48,6 +48,7 @@ def load_model(
     _check_class(cls, archive)
     changes = {attribute_of(name): value for name, value in arguments.items()}
     saved = _read_attributes(cls, archive, custom_objects, changes.keys() - {"policy_kwargs"}, safe)
+    saved.setdefault("autoscale", False)  # A file from before the argument existed trains on as it did.
     env = saved.pop("env", None) if env is None else _adopt_env(cls, env, saved, force_reset)
     model = cls(policy=saved["policy_class"], env=env, device=device, _init_setup_model=False)
     if unknown := changes.keys() - saved.keys() - vars(model).keys():
@@ -115,7 +116,7 @@ def _read_attributes(
 
 def _adopt_env(cls: Any, env: GymEnv | str, saved: dict[str, Any], force_reset: bool) -> GymEnv:
     env = maybe_make_env(env, 0)
-    bare = isinstance(env, gym.Env) and not is_wrapped(env, Monitor)
+    bare = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv) and not is_wrapped(env, Monitor)
     venv = cls._wrap_env(env, saved.get("verbose", 0))
     check_for_correct_spaces(venv, saved["observation_space"], saved["action_space"])
     if force_reset:

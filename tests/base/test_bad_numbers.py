@@ -54,7 +54,7 @@ def test_vec_normalize_hides_nothing_and_the_model_can_still_be_saved(quantity, 
 @on_every_engine
 @pytest.mark.filterwarnings("ignore")
 def test_an_overflowing_loss_changes_no_weight(name, engine):
-    model = small(name, env_for(name, scale=1e30), engine=engine)
+    model = small(name, env_for(name, scale=1e30), engine=engine, autoscale=False)
     before = weights(model)
     with pytest.raises(FloatingPointError, match=r"The (loss|gradient) is (inf|nan) at step \d+ of Noise"):
         model.learn(100)
@@ -100,7 +100,7 @@ def test_huge_q_over_temperature_stays_finite(engine):
 @on_every_engine
 def test_huge_rewards_warn(name, engine):
     with pytest.warns(UserWarning, match="Returns exceed"):
-        model = small(name, env_for(name, scale=1e8), engine=engine).learn(32)
+        model = small(name, env_for(name, scale=1e8), engine=engine, autoscale=False).learn(32)
     assert np.isfinite(weights(model)).all()
 
 

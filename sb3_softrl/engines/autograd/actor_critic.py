@@ -140,7 +140,13 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
             params, values = self._evaluate_actions(inputs, batch)
         else:
             params, values = self._forward(inputs, batch.masks, actor=True, critic=bool(loss or objective.value_weight))
+        if (coordinates := self.coordinates) and values is not None and values.requires_grad and self._shares_layers():
+            values.register_hook(lambda gradient: gradient * coordinates.critic_weight)
         return self._loss_at(params, values, objective, batch, loss)
+
+    def _shares_layers(self) -> bool:
+        policy = self._policy
+        return policy.share_features_extractor and any(p.requires_grad for p in policy.features_extractor.parameters())
 
     def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
         result = self._loss(objective, batch, True, loss)
@@ -152,8 +158,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
     # The methods below serve a trust region. They stay in evaluation mode, because dropout or a change in
     # batch-norm statistics would move the policy without regard to the bound.
 
-    def _actor_parameters(self) -> list[th.Tensor]:
-        """The trainable parameters that the graph of the action distribution reaches."""
+    def actor_parameters(self) -> list[th.Tensor]:
         if self._actor is None:
             self._trainable = self._trainable_ids()
             trainable = [parameter for parameter in self._policy.parameters() if parameter.requires_grad]
@@ -166,25 +171,26 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         return self._actor
 
     def fit_values(self, batch: RolloutBatch) -> float:
-        spared = self._actor_parameters()
+        spared = self.actor_parameters()
         _, values = self._forward(self.inputs(batch.observations, training=False), None, actor=False, critic=True)
         loss = th.nn.functional.mse_loss(values, self.tensor(batch.returns))
-        self.step(loss, np.inf, spared)
+        weight = self.coordinates.critic_weight if self.coordinates and self._shares_layers() else 1
+        self.step(loss if weight == 1 else loss * weight, np.inf, spared)
         return loss.item()
 
     def actor_weights(self) -> np.ndarray:
-        if not self._actor_parameters():
+        if not self.actor_parameters():
             raise ValueError("Every weight of the actor is frozen, so there is no policy to train")
-        return _flatten(self._actor_parameters()).detach().cpu().numpy()
+        return _flatten(self.actor_parameters()).detach().cpu().numpy()
 
     def set_actor_weights(self, weights: np.ndarray) -> None:
-        actor = self._actor_parameters()
+        actor = self.actor_parameters()
         with th.no_grad():
             for parameter, part in zip(actor, self.tensor(weights).split([p.numel() for p in actor]), strict=True):
                 parameter.copy_(part.view_as(parameter))
 
     def actor_gradient(self, objective: Surrogate, batch: RolloutBatch) -> np.ndarray:
-        actor = self._actor_parameters()
+        actor = self.actor_parameters()
         objective = objective._replace(divisor=objective.divisor or batch.size)
         gradient = np.zeros_like(self.actor_weights())
         for piece in _pieces(batch.observations):
@@ -194,7 +200,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         return gradient
 
     def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:
-        actor = self._actor_parameters()
+        actor = self.actor_parameters()
         params, _ = self._forward(self.inputs(batch.observations, False), batch.masks, actor=True, critic=False)
         kl = torch_distributions.kl(self.family, params.detach(), params).mean()
         slope = _flatten(th.autograd.grad(kl, actor, create_graph=True))

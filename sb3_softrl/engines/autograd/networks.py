@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations, for_network, map_arrays, network_space
+from sb3_softrl.engines.coordinates import memory_of
 from sb3_softrl.engines.interface import Engine
 from sb3_softrl.engines.updates import finite_gradient_norm, polyak_average
 
@@ -46,8 +47,15 @@ class AutogradEngine(Engine):
         loss.backward()
         for parameter in spared:
             parameter.grad = None
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if self.coordinates is None:
+            return self._clip_and_step(trained, max_grad_norm)
+        gradients = {one: memory_of(one.grad) for one in trained if one.grad is not None}
+        self.coordinates.stepper(gradients).take(self._clip_and_step, trained, max_grad_norm)
+
+    def _clip_and_step(self, trained: list[th.Tensor], max_grad_norm: float) -> None:
+        optimizer = self._policy.optimizer
         if (norm := finite_gradient_norm(optimizer)) > max_grad_norm:
-            trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             th.nn.utils.clip_grads_with_norm_(trained, max_grad_norm, norm)
         # On the CPU, Adam defaults to a slow loop. The flag is set for this step only, so it is never saved.
         fusable = type(optimizer) is th.optim.Adam and self._device.type == "cpu"

@@ -32,6 +32,7 @@ class NumpyPolicyEngine(NumpyEngine, PolicyEngine):
         self._log_std_gradient: np.ndarray | None = gradients[0] if first else None
         self._actor = mlp_of(actor, weights[first:stop], gradients[first:stop])
         self._critic = mlp_of(critic, weights[stop:], gradients[stop:])
+        self._actor_parameters = self._weights.parameters[:stop]
         self._actor_span = self._weights.span(0, stop)
         self._fingerprint = Fingerprint(policy)
 
@@ -108,7 +109,7 @@ class NumpyPolicyEngine(NumpyEngine, PolicyEngine):
             return None
         with_critic = objective.value_weight > 0
         value_loss = self._differentiate_critic(objective, batch, features) if with_critic else 0.0
-        self._adam.step(_ACTOR, _CRITIC if with_critic else _ACTOR, objective.max_grad_norm)
+        self._adam.step(_ACTOR, _CRITIC if with_critic else _ACTOR, objective.max_grad_norm, self.coordinates)
         return {"policy_loss": policy_loss, "value_loss": value_loss}
 
     def _descend_by_autograd(
@@ -130,8 +131,11 @@ class NumpyPolicyEngine(NumpyEngine, PolicyEngine):
 
     def fit_values(self, batch: RolloutBatch) -> float:
         loss = self._differentiate_critic(Surrogate(value_weight=1.0), batch, self._features(batch.observations))
-        self._adam.step(_CRITIC, _CRITIC, np.inf)
+        self._adam.step(_CRITIC, _CRITIC, np.inf, self.coordinates)
         return loss
+
+    def actor_parameters(self) -> list[th.Tensor]:
+        return self._actor_parameters
 
     def actor_weights(self) -> np.ndarray:
         return self._weights.data[self._actor_span].copy()

@@ -4,7 +4,7 @@ import math
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.adam import adam
 
 from sb3_softrl.common.errors import require_finite
+from sb3_softrl.engines.coordinates import Coordinates
 
 # The moments of a weight with no gradient decay into denormal numbers, on which arithmetic is many times slower.
 # Those far below Adam's ε are zeroed often enough that they never get there.
@@ -71,6 +72,10 @@ class FlatAdam:
             for key, view in (("step", self._steps[index, ...]), ("exp_avg", mean), ("exp_avg_sq", square)):
                 state[key] = _adopt(view, state.get(key))
         self._gradients = [parameter.grad for parameter in weights.parameters]
+        pairs = list(zip(weights.parameters, weights.views(self.gradient), strict=True))
+        self._stepper = lru_cache(maxsize=4)(
+            lambda coordinates, first, last: coordinates.stepper(dict(pairs[boundaries[first] : boundaries[last + 1]]))
+        )
         # For each run of networks: its gradient, its step counts, and the arguments of torch's kernel.
         self._runs = {
             (first, last): self._describe(boundaries[first], boundaries[last + 1])
@@ -104,8 +109,10 @@ class FlatAdam:
             parameter.grad = view
         self.gradient[:] = total
 
-    def step(self, first: int, last: int, max_grad_norm: float) -> None:
+    def step(self, first: int, last: int, max_grad_norm: float, coordinates: Coordinates | None) -> None:
         """Clip the gradient of networks ``first`` to ``last`` by its joint norm, and update them."""
+        if coordinates is not None:
+            return self._stepper(coordinates, first, last).take(self.step, first, last, max_grad_norm, None)
         gradient, steps, _ = self._runs[first, last]
         norm = math.sqrt(gradient.dot(gradient))
         require_finite("gradient", norm)

@@ -1,11 +1,17 @@
 """A multilayer perceptron in NumPy: forward, backward and forward-mode derivatives."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 # The weight, (out, in), and the bias, (out,), of each layer in turn.
 Layers = Sequence[tuple[np.ndarray, np.ndarray]]
+
+
+@lru_cache(maxsize=4)
+def _ones(size: int) -> np.ndarray:
+    return np.ones(size, np.float32)
 
 
 class Mlp:
@@ -45,7 +51,7 @@ class Mlp:
 
     def backward(self, trace: list[np.ndarray], slopes: list[np.ndarray], gradient: np.ndarray) -> None:
         """Turn the gradient in the outputs into the gradient in the weights."""
-        ones = np.ones(len(gradient), np.float32)
+        ones = _ones(len(gradient))
         for index in reversed(range(len(trace))):
             in_weight, in_bias = self._gradients[index]
             gradient.T.dot(trace[index], out=in_weight)

@@ -60,7 +60,7 @@ class NumpyEngine(Engine):
                     total[span] += self._adam.gradient[span]
                     reached.add(network)
         if reached:
-            self._adam.step(min(reached), max(reached), max_grad_norm)
+            self._adam.step(min(reached), max(reached), max_grad_norm, self.coordinates)
 
     def _features(self, observations: np.ndarray) -> np.ndarray:
         """What SB3's preprocessing and ``FlattenExtractor`` give."""

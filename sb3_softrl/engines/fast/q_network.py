@@ -45,7 +45,7 @@ class NumpyQEngine(NumpyEngine, QEngine):
         gradient = np.zeros(q.shape, np.float32)
         gradient[taken] = weighted * (2 / len(q))
         self._online.backward(trace, self._online.slopes(trace), gradient)
-        self._adam.step(0, 0, max_grad_norm)
+        self._adam.step(0, 0, max_grad_norm, self.coordinates)
         return loss, errors
 
     def descend(self, loss: QLoss, max_grad_norm: float) -> float:

@@ -1,0 +1,105 @@
+"""Warnings that say why a run is unlikely to learn. Each comes once, with its figure and what to change."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+from sb3_softrl.common.errors import LearningWarning
+from sb3_softrl.common.schedules import is_schedule
+from sb3_softrl.experience.statistics import Statistics
+
+# Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
+_LARGE_RETURN = 1e4
+# Fewer steps are too small a sample of the rewards.
+_ENOUGH_STEPS = 2000
+_STALLED_UPDATES = 3
+
+
+class Exploration(NamedTuple):
+    """Means over recent steps."""
+
+    bonus: float  # −τ·log(π/prior)
+    entropy: float | None  # None if something else than the policy's own randomness explores
+    initial_entropy: float | None = None  # None if it is the first one seen
+
+
+class Symptoms:
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self._initial_entropy: float | None = None
+        self._narrow = False
+        self._worst, self._best = math.inf, -math.inf
+        self._stalled = 0
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            warnings.warn(message, LearningWarning, stacklevel=2)
+
+    def check_rewards(self, model: Any, statistics: Statistics, scaled: bool) -> None:
+        size = statistics.reward_size * statistics.horizon(model.gamma)
+        if size > _LARGE_RETURN and not scaled:
+            self._warn(
+                "scale",
+                f"Returns exceed {_LARGE_RETURN:g}: they are about {size:.3g}. A network cannot fit values this large, "
+                "and their gradient takes up all of max_grad_norm, so little may be learned. Pass autoscale=True, "
+                "without VecNormalize, or scale the rewards down.",
+            )
+        # Under a constant cost, a long search for the end of the episode is the usual start.
+        least, share, most = (10_000, 0.5, 500_000) if statistics.largest_reward else (4000, 0.1, 100_000)
+        if not statistics.has_signal and statistics.count >= min(max(least, share * model._total_timesteps), most):
+            self._warn(
+                "signal",
+                f"No reward has differed from another in {statistics.count} steps: each was {statistics.reward_mean:g}"
+                f"{', and no episode has terminated' if statistics.largest_reward else ''}. So nothing tells good "
+                "actions from bad ones. Check the env's reward; if it is just rare, raise total_timesteps, shape it, "
+                "or pass a prior that reaches it.",
+            )
+
+    def check_exploration(self, model: Any, statistics: Statistics, now: Exploration) -> None:
+        temperature, size, largest = model.current_temperature, statistics.reward_size, statistics.largest_reward
+        sure = largest > 0 and model.num_timesteps >= _ENOUGH_STEPS
+        if sure and (abs(now.bonus) > size or temperature > 10 * largest):
+            survival = ", and prior='uniform' so that a longer episode earns no bonus" if model.prior is None else ""
+            self._warn(
+                "temperature",
+                f"The entropy term outweighs the reward: at temperature={temperature:.3g} it is {now.bonus:.3g} a "
+                f"step, where the absolute reward is {size:.3g} on average and {largest:.3g} at most. The policy may "
+                f"stay random{', or avoid a goal that ends the episode' if survival else ''}. Pass a temperature below "
+                f"{min(temperature / 10, largest / 30):.1g}{survival if model._mask_parts else ''}.",
+            )
+        if now.entropy is not None:
+            self._check_entropy(model, now.entropy, now.initial_entropy)
+
+    def _check_entropy(self, model: Any, entropy: float, initial: float | None) -> None:
+        if initial is None:
+            initial = self._initial_entropy = entropy if self._initial_entropy is None else self._initial_entropy
+        if model._mask_parts:
+            self._narrow, collapsed = entropy < 0.2 * initial, entropy < 0.01 * initial
+        else:  # The spread has shrunk fiftyfold.
+            collapsed = initial - entropy > math.log(50) * model.action_space.low.size
+        returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
+        self._worst, self._best = min([self._worst, *returns]), max([self._best, *returns])
+        recent = sum(returns[-10:]) / len(returns[-10:]) if returns else -math.inf
+        # A policy that earns nearly the most that any episode has may simply be done.
+        content = bool(returns) and recent >= self._best - 0.2 * (self._best - self._worst)
+        if collapsed and not content and model.num_timesteps <= max(model._total_timesteps / 4, 10_000):
+            earned = f" Recent episodes earn {recent:.4g}, and the best earned {self._best:.4g}." if returns else ""
+            other = "exploration_final_eps" if hasattr(model, "exploration_final_eps") else "a lower learning_rate"
+            self._warn(
+                "entropy",
+                f"The policy's entropy has collapsed from {initial:.3g} to {entropy:.2g} nats after only "
+                f"{model.num_timesteps} steps, so it hardly tries other actions.{earned} Pass a temperature above the "
+                f"present {model.current_temperature:.3g}, or {other}.",
+            )
+
+    def check_step(self, model: Any, kl: float, target: float, advice: str) -> None:
+        """After an update. A policy that is nearly deterministic, or whose rate has run out, is expected to rest."""
+        resting = self._narrow or (is_schedule(model.learning_rate) and model._current_progress_remaining < 0.25)
+        self._stalled = self._stalled + 1 if kl < target / 100 and not resting else 0
+        if self._stalled == _STALLED_UPDATES:
+            self._warn(
+                "step",
+                f"The policy has stopped moving: for {self._stalled} updates its KL has been far below the target of "
+                f"{target:.3g}, and the last was {kl:.2g}. {advice}",
+            )

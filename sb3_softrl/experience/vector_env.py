@@ -1,0 +1,146 @@
+"""A Gymnasium ``VectorEnv``, or an envpool pool, as a VecEnv."""
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_softrl.common.observations import Observations, map_arrays
+from sb3_softrl.policies.masks import FINAL_MASK
+
+
+def as_vec_env(env: Any) -> Any:
+    """A ``VectorEnv`` adapted, and anything else as it is."""
+    return VectorEnvAdapter(env) if isinstance(env, VectorEnv) else env
+
+
+class VectorEnvAdapter(VecEnv):
+    """Resets an env in the step that ends its episode, where the vector env allows that.
+
+    One that can only reset in its next step shows the final observation meanwhile. That step ignores the action and is
+    no transition; ``resetting`` tells the collectors so.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env: Any = env
+        base = env.unwrapped
+        # Vector envs of one kind share their metadata, so there it is the mode of the one made last.
+        self._mode = AutoresetMode(
+            getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        )
+        self._pool = hasattr(base, "all_env_ids")
+        if self._pool and base.config["batch_size"] not in (0, env.num_envs):  # type: ignore[attr-defined]
+            raise ValueError("An envpool pool must step all its envs together: leave batch_size out of envpool.make")
+        self._of_single_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        # A wrapper takes any reset to be of all the envs, as do most envs that are vectorised by themselves.
+        self._resets_some = self._mode is AutoresetMode.DISABLED or (self._of_single_envs and env is base)
+        self._ask_masks = self._mask_source()
+        #: The envs whose next step only resets them.
+        self.resetting = np.zeros(env.num_envs, bool)
+        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+        self._start = time.time()
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+
+    def _mask_source(self) -> Any:
+        layer = self.env
+        while not hasattr(layer, "action_masks") and hasattr(layer, "env"):
+            layer = layer.env
+        if hasattr(layer, "action_masks"):
+            return layer.action_masks
+        if self._of_single_envs and all(layer.call("has_wrapper_attr", "action_masks")):
+            return partial(layer.call, "action_masks")
+        return None
+
+    def reset(self) -> Observations:
+        seed, options = None if self._pool else self._seeds[0], self._options[0] or None  # A pool is seeded when made.
+        observations, _ = self.env.reset(seed=seed, options=options)
+        self._reset_seeds()
+        self._reset_options()
+        self.resetting = np.zeros(self.num_envs, bool)
+        self._returns[:], self._lengths[:] = 0, 0
+        return map_arrays(np.array, observations)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        observations, rewards, terminated, truncated, info = self.env.step(self._actions)
+        observations, moved = map_arrays(np.array, observations), ~self.resetting
+        rewards, dones = np.where(moved, rewards, 0).astype(np.float32), np.logical_or(terminated, truncated) & moved
+        self._returns += rewards
+        self._lengths += moved
+        infos = _by_env(info, self.num_envs)
+        same_step, ended = self._mode is AutoresetMode.SAME_STEP, dones.nonzero()[0].tolist()
+        masks = self._ask_masks() if ended and self._ask_masks and not same_step else None
+        for index in ended:
+            one = infos[index]
+            one |= one.pop("final_info", {})
+            final = (
+                one.pop("final_obs") if same_step else map_arrays(lambda part, i=index: part[i].copy(), observations)
+            )
+            one |= {"terminal_observation": final, "TimeLimit.truncated": not terminated[index]}
+            elapsed = round(time.time() - self._start, 6)
+            one["episode"] = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": elapsed}
+            if masks is not None and not terminated[index]:
+                one[FINAL_MASK] = np.array(masks[index])
+            self._returns[index], self._lengths[index] = 0, 0
+        if not (same_step or self._resets_some):
+            self.resetting = dones.copy()
+        elif ended and not same_step:
+            fresh, _ = self.env.reset(options={"reset_mask": dones.copy()})
+            map_arrays(lambda part, new: part.__setitem__(dones, np.asarray(new)[dones]), observations, fresh)
+        return observations, rewards, dones, infos
+
+    # What SB3 asks of each env, a vector env can only answer for all.
+
+    def _masks(self) -> np.ndarray:
+        masks = np.array(self._ask_masks())
+        masks[self.resetting] = True  # A final state may allow nothing.
+        return masks
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        if attr_name == "action_masks" and self._ask_masks is None:
+            raise AttributeError(attr_name)
+        value = self._masks if attr_name == "action_masks" else getattr(self.env, attr_name)
+        return [value for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        if indices is not None:
+            raise ValueError(f"A VectorEnv takes {attr_name} for all its envs at once, got indices={indices!r}")
+        base = self.env.unwrapped
+        base.set_attr(attr_name, [value] * self.num_envs) if self._of_single_envs else setattr(base, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
+        if indices is not None:
+            raise ValueError(f"A VectorEnv calls {method_name} on all its envs at once, got indices={indices!r}")
+        if method_name == "action_masks":
+            return list(self._masks())
+        if self._of_single_envs:
+            return list(self.env.unwrapped.call(method_name, *args, **kwargs))
+        return [getattr(self.env, method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """Its infos report episodes as a ``Monitor``'s do."""
+        return [wrapper_class.__name__ == "Monitor" for _ in self._get_indices(indices)]
+
+    def get_images(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _by_env(info: dict[str, Any], n_envs: int) -> list[dict[str, Any]]:
+    """A dict of arrays as a list of dicts. Under ``"_key"`` it may say which envs have a ``"key"``."""
+    infos: list[dict[str, Any]] = [{} for _ in range(n_envs)]
+    for key, values in info.items():
+        if key == "episode" or (str(key).startswith("_") and key[1:] in info):
+            continue
+        values = _by_env(values, n_envs) if isinstance(values, dict) else values
+        each = (isinstance(values, list | tuple) or np.ndim(values) > 0) and len(values) == n_envs
+        for index in np.flatnonzero(info[f"_{key}"]) if f"_{key}" in info else range(n_envs):
+            infos[index][key] = values[index] if each else values
+    return infos

@@ -1,0 +1,75 @@
+import re
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from sb3_softrl import KLPPO, TRPO, LearningWarning, SoftDQN, SoftPG, SoftQL
+from tests.support import Bandit, Noise
+
+QUICK = {"train_freq": 256, "gradient_steps": 2, "learning_starts": 100}
+
+
+def heard(model, steps):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.learn(steps)
+    return [str(one.message) for one in caught if one.category is LearningWarning]
+
+
+@pytest.mark.parametrize(("cls", "kwargs"), [(KLPPO, {"n_epochs": 1}), (SoftDQN, {**QUICK, "learning_rate": 0})])
+def test_an_entropy_bonus_above_the_reward_is_reported_once_with_its_size(cls, kwargs):
+    env = Bandit(spaces.Discrete(4), lambda action: 0.1 * action)
+    [message] = heard(cls("MlpPolicy", env, temperature=2.0, seed=0, **kwargs), 4500)
+    assert "outweighs the reward" in message and "prior='uniform'" in message
+    assert float(re.search(r"it is (\S+) a step", message)[1]) == pytest.approx(2 * np.log(4), rel=0.02)
+
+
+def test_a_temperature_far_above_the_reward_is_reported_under_a_prior():
+    env = Bandit(spaces.Discrete(4), lambda action: 1e-3 * action)
+    [message] = heard(SoftPG("MlpPolicy", env, temperature=0.1, prior="uniform", seed=0), 2500)
+    assert "temperature=0.1" in message and "0.003 at most" in message
+
+
+@pytest.mark.slow
+def test_soft_qls_entropy_term_is_reported():
+    env = Bandit(spaces.Box(-1, 1, (1,)), lambda action: 0.1 * action[0])
+    [message] = heard(SoftQL("MlpPolicy", env, temperature=0.5, seed=0, **QUICK), 4500)
+    assert "outweighs the reward" in message and "prior" not in message
+
+
+@pytest.mark.parametrize(("cls", "kwargs"), [(SoftPG, {}), (SoftDQN, QUICK)])
+def test_rewards_that_never_differ_are_reported(cls, kwargs):
+    [message] = heard(cls("MlpPolicy", Noise(scale=0.0), seed=0, **kwargs), 6000)
+    assert re.search(r"No reward has differed from another in \d{4} steps: each was 0", message)
+
+
+@pytest.mark.parametrize("truncates", [True, False])
+def test_a_constant_reward_is_a_signal_only_if_episodes_terminate(truncates):
+    env = gym.wrappers.TransformReward(Noise(truncates=truncates), lambda _: -1.0)
+    messages = heard(SoftPG("MlpPolicy", env, n_steps=2048, n_critic_updates=0, seed=0), 10_000)
+    assert ["each was -1, and no episode has terminated" in one for one in messages] == [True] * truncates
+
+
+def test_a_policy_that_has_stopped_moving_is_reported():
+    small = {"n_steps": 64, "seed": 0}
+    [message] = heard(KLPPO("MlpPolicy", Noise(), learning_rate=1e-7, **small), 640)
+    assert "stopped moving" in message and "learning_rate" in message
+    [message] = heard(TRPO("MlpPolicy", Noise(), cg_damping=1e4, **small), 640)
+    assert "target of 0.01" in message and "cg_damping" in message
+
+
+def test_an_early_collapse_is_reported_unless_the_policy_earns_the_most_there_is():
+    settings = {"learning_rate": 0.3, "temperature": 0, "seed": 0}
+    [message] = heard(SoftPG("MlpPolicy", "CartPole-v1", **settings), 3000)
+    assert "entropy has collapsed from 0.693" in message and "temperature" in message
+    solved = SoftPG("MlpPolicy", Bandit(spaces.Discrete(2), float), **settings)
+    assert not heard(solved, 3000) and solved.action_probabilities(np.zeros(1))[1] > 0.9999
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [KLPPO, TRPO, SoftPG, SoftDQN])
+def test_a_sound_run_says_nothing(cls):
+    assert not heard(cls("MlpPolicy", "CartPole-v1", seed=0), 50_000)
