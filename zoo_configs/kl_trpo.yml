@@ -42,16 +42,15 @@ LunarLander-v3:
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
 
 # At temperature 0 the policy can narrow before it has learned to swing up.
-# The warning on normalised rewards is expected: the temperature falls to 0, so its units matter little.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
   n_envs: 4
-  normalize: true
+  normalize: {norm_obs: true, norm_reward: false}
   n_steps: 256
   gamma: 0.93
   gae_lambda: 0.8
-  temperature: lin_0.003
+  temperature: lin_0.1
   target_kl: lin_0.06
   n_critic_updates: 20
   learning_rate: lin_3e-3

@@ -1,8 +1,13 @@
 # SoftDQN. A key that is left out takes the default of the class.
 
+# Against a uniform prior the entropy term is never a bonus, so it cannot pay to put off the end of an episode.
+# The rewards may be of any size, so ε explores and the temperature is small.
 default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
+  prior: uniform
+  temperature: 0.01
+  exploration_final_eps: 0.02
 
 CartPole-v1:
   policy: MlpPolicy

@@ -1,9 +1,10 @@
 # SoftPG. A key that is left out takes the default of the class.
-# Acrobot and LunarLander warn about normalised rewards. That is expected: their small temperature was tuned in those units.
 
+# Against a uniform prior the entropy term is never a bonus, so it cannot pay to put off the end of an episode.
 default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
+  prior: uniform
 
 CartPole-v1:
   policy: MlpPolicy
@@ -16,8 +17,7 @@ Acrobot-v1:
   normalize: true
   n_steps: 64
   gae_lambda: 0.9
-  temperature: 0.001
-  prior: uniform
+  temperature: 0
   learning_rate: lin_6e-3
   n_critic_updates: 5
   normalize_advantage: true
@@ -30,8 +30,7 @@ LunarLander-v3:
   n_steps: 128
   gamma: 0.999
   gae_lambda: 0.98
-  temperature: 0.001
-  prior: uniform
+  temperature: 0
   learning_rate: lin_6e-3
   n_critic_updates: 10
   normalize_advantage: true

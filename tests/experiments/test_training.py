@@ -131,7 +131,7 @@ def test_stacked_pictures_train_resume_and_evaluate(algo, tmp_path):
 @pytest.mark.filterwarnings("ignore:The last trajectory")
 @pytest.mark.parametrize("algo", ["soft_dqn", "dqn"])
 def test_hindsight_replay_resumes_and_evaluates(algo, tmp_path):
-    params = {"policy": "MultiInputPolicy", "replay_buffer_class": "HerReplayBuffer"}
+    params = {"policy": "MlpPolicy", "replay_buffer_class": "HerReplayBuffer"}
     run = resume(interrupted(tmp_path, algo, params, env="Bits-v0").path)
     assert evaluate(run.path, episodes=1).timesteps == 256
 

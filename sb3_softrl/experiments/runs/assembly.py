@@ -162,7 +162,7 @@ def new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseA
         arguments["prior"] = load_prior(path, env, run.options.device)
     if start:
         arguments |= start.policy_arguments(env, arguments.get("policy_kwargs") or {})
-    _check_policy(arguments["policy"], env.observation_space)
+    arguments["policy"] = _policy_for(env.observation_space, arguments["policy"], cls)
     try:
         model = cls(env=env, seed=run.seed, device=run.options.device, **arguments)
     except MemoryError as error:
@@ -177,13 +177,16 @@ def new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseA
     return model
 
 
-def _check_policy(policy: str | type, space: spaces.Space) -> None:
-    """SB3 checks only the converse, that Dict observations get a ``MultiInputPolicy``."""
+def _policy_for(space: spaces.Space, policy: str | type, cls: Any) -> str | type:
+    """A ``default`` block cannot know the env's observations, so its ``MlpPolicy`` must serve for a Dict too."""
+    if policy == "MlpPolicy" and isinstance(space, spaces.Dict) and "MultiInputPolicy" in cls.policy_aliases:
+        return "MultiInputPolicy"
     if isinstance(policy, str) and policy.startswith("MultiInput") and not isinstance(space, spaces.Dict):
         raise ExperimentError(
             f"policy {policy} is for Dict observations, and this env's are {type(space).__name__}; "
             f"use {policy.replace('MultiInput', 'Mlp')}"
         )
+    return policy
 
 
 def _resumed_model(cls: Any, run: Run, env: VecEnv, seed: int) -> BaseAlgorithm:
