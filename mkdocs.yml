@@ -32,6 +32,7 @@ plugins:
             heading_level: 3
 nav:
   - Start here: index.md
+  - Tutorial: tutorial.md
   - Algorithms:
       - REINFORCE: algorithms/reinforce.md
       - SoftPG: algorithms/soft_pg.md
@@ -40,6 +41,7 @@ nav:
       - SoftDQN: algorithms/soft_dqn.md
       - SoftQL: algorithms/soft_ql.md
   - Using them:
+      - own_env.md
       - temperature.md
       - masks.md
       - from_sb3.md

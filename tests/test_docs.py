@@ -11,6 +11,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC
 
 import sb3_softrl
 from sb3_softrl.base.algorithm import SoftAlgorithm
+from tests.benchmarks.real_envs import Stock
 from tests.benchmarks.result_tables import tables
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +19,7 @@ ALGORITHMS = {"reinforce": "REINFORCE", "soft_pg": "SoftPG", "kl_ppo": "KLPPO", 
 ALGORITHMS |= {"soft_ql": "SoftQL"}
 PEERS = {"REINFORCE": A2C, "SoftPG": A2C, "KLPPO": PPO, "TRPO": sb3_contrib.TRPO, "SoftDQN": DQN, "SoftQL": SAC}
 PAGES = [f"docs/algorithms/{page}.md" for page in ALGORITHMS]
-PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md"]
+PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md", "docs/own_env.md"]
 
 
 def run(page):
@@ -39,14 +40,24 @@ def test_the_readmes_example_solves_cartpole(tmp_path, monkeypatch, capsys):
     assert float(capsys.readouterr().out) >= 475
 
 
+def shorten(monkeypatch, most):
+    start = SoftAlgorithm._learning
+    monkeypatch.setattr(SoftAlgorithm, "_learning", lambda self, steps, *rest: start(self, min(steps, most), *rest))
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tutorial_ends_in_a_file_that_acts_as_the_agent(whole, tmp_path, monkeypatch):
+    shorten(monkeypatch, 100_000 if whole else 4096)
+    monkeypatch.chdir(tmp_path)
+    names = run("docs/tutorial.md")
+    assert names["by_file"] == pytest.approx(names["by_agent"], rel=1e-3)
+    assert names["by_agent"] > names["by_rule"] or not whole
+    assert inspect.getsource(Stock) in (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    start = SoftAlgorithm._learning
-    monkeypatch.setattr(
-        SoftAlgorithm,
-        "_learning",
-        lambda self, steps, *rest: start(self, min(steps, 120 if "ql" in page else 1200), *rest),
-    )
+    shorten(monkeypatch, 120 if "ql" in page else 1200)
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)
