@@ -20,7 +20,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_softrl.base.autoscale import Autoscaler
+from sb3_softrl.base.autoscale import Autoscaler, Scaling
 from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
 from sb3_softrl.base.symptoms import Exploration, Symptoms
 from sb3_softrl.common import arguments as rules
@@ -192,7 +192,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         self._prior = self._build_prior(self.prior)
         self._blueprint = Blueprint(self.policy, self.policy_class, self.policy_kwargs)
         self._assignments = self._watch_arguments()
-        self._autoscaler = Autoscaler(self, vars(self).pop("_saved_units", None))
+        units = vars(self).pop("_saved_units", None)
+        self._scaling = Scaling() if units is None else Scaling.from_saved(units)
+        if units is None:
+            self._autoscaler.start()
         self._engine = self._autoscaler.attach(self._build_engine())
         if self.engine == "numpy" and self._engine.name != "numpy":
             raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
@@ -456,6 +459,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             self._trained_with_masks = self._stepper.masked
         return self._stepper
 
+    @property
+    def _autoscaler(self) -> Autoscaler:
+        return Autoscaler(self, self._scaling)
+
     def _see(self, steps: Steps) -> bool:
         """Measure some of the newest steps. Returns whether autoscale has changed what the networks compute."""
         scaler, exploration = self._autoscaler, self._exploration()
@@ -567,7 +574,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     def _excluded_save_params(self) -> list[str]:
         parts = ["_assignments", "_blueprint", "_engine", "_normalizer", "_prior", "_random", "_stepper", "_warned"]
-        return [*super()._excluded_save_params(), "lr_schedule", "_autoscaler", "_symptoms", *parts]
+        return [*super()._excluded_save_params(), "lr_schedule", "_scaling", "_symptoms", *parts]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

@@ -1,7 +1,7 @@
 """``autoscale``: noticing that an env's units are beyond a network, and choosing the coordinates to train it in."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,8 @@ _NO_BOUND = 1e5
 
 
 @dataclass
-class _State:
-    """All that is saved."""
+class Scaling:
+    """What a model knows of its env's units."""
 
     enabled: bool = False
     active: bool = False
@@ -44,18 +44,26 @@ class _State:
     # The scales that the first layers' weights were drawn or shrunk for.
     fitted_scales: Any = None
     norms: dict[str, list[float]] = field(default_factory=dict)
+    # The layers that read features, once they have been looked for. It is not saved.
+    inputs: dict[nn.Linear, np.ndarray] | None = None
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Scaling":
+        return cls(**{**saved, "statistics": Statistics(**saved["statistics"])})
 
 
 class Autoscaler:
-    """Keeps a model's statistics, and gives its engine the coordinates that follow from them."""
+    """Keeps a model's statistics, and gives its engine the coordinates that follow from them.
 
-    def __init__(self, model: Any, saved: dict[str, Any] | None) -> None:
-        self._model = model
-        self._inputs: dict[nn.Linear, np.ndarray] | None = None
-        if saved is not None:
-            self._state = _State(**{**saved, "statistics": Statistics(**saved["statistics"])})
-            return
-        self._state = _State(enabled=self._enabled)
+    The model holds only the state, and makes one of these when it needs one.
+    """
+
+    def __init__(self, model: Any, state: Scaling) -> None:
+        self._model, self._state = model, state
+
+    def start(self) -> None:
+        """For a new policy. Its actions are the one thing whose units are known before any step."""
+        model, self._state.enabled = self._model, self._enabled
         if self._enabled and self._action_layer() and _beyond_reach(model.action_space):
             self._state.active = self._state.actions_scaled = True
             _rewrite({}, self._layers())
@@ -77,7 +85,7 @@ class Autoscaler:
         return self._state.statistics
 
     def to_save(self) -> dict[str, Any]:
-        return asdict(self._state) | {"checksum": self._state.checksum or self._checksum()}
+        return asdict(replace(self._state, checksum=self._state.checksum or self._checksum(), inputs=None))
 
     # Weights that a user has put in are never redrawn.
 
@@ -114,7 +122,7 @@ class Autoscaler:
         """Take in more steps, and renew the coordinates. Returns whether that has changed what the networks compute."""
         state, model = self._state, self._model
         if state.enabled != self._enabled:  # The steps so far were in other units, or their features went unmeasured.
-            self._state = state = _State(enabled=self._enabled, settling=False, actions_scaled=state.actions_scaled)
+            vars(state).update(vars(Scaling(self._enabled, settling=False, actions_scaled=state.actions_scaled)))
         early, state.unseen_steps = state.statistics.count < SETTLING_STEPS, 0
         features = features_of(
             model.observation_space if state.enabled else None, steps.observations, len(steps.rewards)
@@ -148,8 +156,8 @@ class Autoscaler:
         if early and sure:
             beyond |= (spreads > 0) & (spreads < np.maximum(_SMALL_SPREAD, _SMALL_SHARE * size))
         typical = abs(statistics.reward_mean) + statistics.reward_deviation / 3
-        largest = max(statistics.largest_reward, self._model.current_temperature)
-        if typical > (widening if sure else _LATER) * _LARGE_REWARD or (sure and 0 < largest < _SMALL_REWARD):
+        tiny = 0 < statistics.largest_reward < _SMALL_REWARD and self._model.current_temperature < _SMALL_REWARD
+        if typical > (widening if sure else _LATER) * _LARGE_REWARD or (sure and tiny):
             return True
         return bool(beyond.any()) and any(beyond[used[used >= 0]].any() for used in self._input_layers().values())
 
@@ -168,12 +176,12 @@ class Autoscaler:
     # The layers.
 
     def _input_layers(self) -> dict[nn.Linear, np.ndarray]:
-        if self._inputs is None:
+        if self._state.inputs is None:
             statistics, model = self.statistics, self._model
             offsets = np.random.default_rng(0).uniform(0, 0.5, (4, len(statistics.centres)))
             rows = statistics.centres + offsets * np.maximum(self._feature_scales(), 1e-3 * np.abs(statistics.centres))
-            self._inputs = input_layers(model.policy, model.observation_space, rows, model._run_networks)
-        return self._inputs
+            self._state.inputs = input_layers(model.policy, model.observation_space, rows, model._run_networks)
+        return self._state.inputs
 
     def _action_layer(self) -> list[nn.Linear]:
         """The layer that gives the mean action in the env's units. A squashed policy has none."""
@@ -223,7 +231,7 @@ class Autoscaler:
 
     def attach(self, engine: Any) -> Any:
         """Give coordinates to a new engine, whose policy may have other layers than the last one's."""
-        self._inputs = None
+        self._state.inputs = None
         engine.coordinates = self.coordinates()
         return engine
 

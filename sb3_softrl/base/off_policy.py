@@ -198,7 +198,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
         scaler = self._autoscaler
-        if scaler.is_due(_MEASURING_INTERVAL):
+        if scaler.is_due(_MEASURING_INTERVAL) and replay.has_arrays(self.replay_buffer):
             # A buffer that was filled in another way is measured whole.
             n_steps = scaler.unseen_steps if scaler.statistics.count else math.inf
             if self._see(replay.newest(self.replay_buffer, n_steps, self._vec_normalize_env)):

@@ -89,6 +89,12 @@ def mark_idle(buffer: Any, position: int, envs: np.ndarray) -> None:
     buffer.timeouts[position, envs], buffer.has_idle_steps = 1, True
 
 
+def has_arrays(buffer: Any) -> bool:
+    """Whether a buffer keeps its steps where SB3's do. A custom one need not."""
+    fields = (getattr(buffer, name, None) for name in ("observations", "rewards", "dones", "timeouts"))
+    return all(isinstance(array, np.ndarray) for field in fields for array in arrays_of(field))
+
+
 def newest(buffer: ReplayBuffer, n_steps: float, normalizer: VecNormalize | None) -> Steps:
     """The last ``n_steps`` steps, or an evenly spaced sample if they are very many."""
     stored = buffer.size() * buffer.n_envs
