@@ -99,6 +99,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     # A class that adapts τ takes this as an argument.
     target_entropy: float | None = None
 
+    temperature: Schedulable
+    engine: str
+    autoscale: bool
+
     _engine: EngineT
     _prior: Prior
     _random: Randomness
@@ -113,19 +117,26 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         prior: PriorArgument,
         engine: str,
         autoscale: bool,
+        settings: dict[str, Any],
         **kwargs: Any,
     ) -> None:
+        """``settings`` are further arguments to keep as attributes, and ``kwargs`` are for SB3's class."""
         verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
         if env is not None:
             env = as_vec_env(maybe_make_env(env, verbose))
             if isinstance(env, gym.Env | VecEnv):
                 check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
-        own = dict(vars(self))
+        settings |= {"temperature": temperature, "engine": engine, "autoscale": autoscale}
+        own, given = dict(vars(self)), kwargs | settings
+        for name in sorted(own.keys() & given.keys() & self._rules.keys() - {"ent_coef", "vf_coef"}):
+            if (value := own.pop(name)) is not given[name]:
+                warnings.warn(
+                    f"{type(self).__name__} sets self.{name}={value!r}, but {name} is an argument of its base, which "
+                    f"keeps {given[name]!r} there. Give your own another name, or pass it on as {name}=.",
+                    stacklevel=2,
+                )
         super().__init__(env=env, policy_kwargs=copy_kwargs("policy_kwargs", policy_kwargs), verbose=verbose, **kwargs)
-        vars(self).update(own)  # SB3 sets `vf_coef` and the like, which are a subclass's own arguments here.
-        self.temperature = temperature
-        self.engine = engine
-        self.autoscale = autoscale
+        vars(self).update(own | settings)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
         self.prior = prior
         self._adapted_temperature: float | None = None
         self._trained_with_masks = False

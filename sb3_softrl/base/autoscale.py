@@ -166,12 +166,17 @@ class Autoscaler:
         return np.where(spreads > 0, spreads, np.maximum(np.abs(self.statistics.centres), 1))
 
     def _value_units(self) -> tuple[float, float]:
-        """The mean return, and the unit in which the largest likely one is ``_value_span``."""
+        """Where values start, and the unit in which they are likely to end within ``_value_span`` of that."""
         statistics, model = self.statistics, self._model
         horizon = statistics.horizon(model.gamma)
-        mean, noise = statistics.reward_mean * horizon, statistics.reward_deviation * math.sqrt(horizon)
-        size = max(abs(mean) + noise + model.current_temperature * horizon, statistics.largest_reward)
-        return mean, size / model._value_span or 1.0
+        mean, deviation = statistics.reward_mean, statistics.reward_deviation
+        # Where episodes terminate, values run down to 0. Where none does, a constant in the reward only shifts them.
+        # A constant cost must not be shifted away: values that start too high are what sends a policy to new states.
+        shifted = statistics.has_signal and not statistics.has_terminated
+        per_step = (min(abs(mean), deviation) if shifted else abs(mean)) + model.current_temperature
+        single = statistics.reward_range if shifted else statistics.largest_reward
+        size = max(per_step * horizon + deviation * math.sqrt(horizon), single)
+        return mean * horizon * shifted, size / model._value_span or 1.0
 
     # The layers.
 

@@ -90,6 +90,8 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     action_space: Any
     replay_buffer: Any
     train_freq: Any
+    target_update_interval: int
+    max_grad_norm: float
 
     def __init__(
         self,
@@ -139,6 +141,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             prior=prior,
             engine=engine,
             autoscale=autoscale,
+            settings={"target_update_interval": target_update_interval, "max_grad_norm": max_grad_norm},
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -148,8 +151,6 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             support_multi_env=True,
             sde_support=False,
         )
-        self.target_update_interval = target_update_interval
-        self.max_grad_norm = max_grad_norm
         self._n_calls = 0
         # The masks of `_last_obs`, while steps are being collected.
         self._last_masks: np.ndarray | None = None

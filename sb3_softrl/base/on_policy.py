@@ -116,6 +116,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
+        epochs = {"batch_size": batch_size, "n_epochs": n_epochs}
         super().__init__(
             policy=policy,
             env=env,
@@ -134,6 +135,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             prior=prior,
             engine=engine,
             autoscale=autoscale,
+            settings={name: value for name, value in epochs.items() if value is not None},
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -142,10 +144,6 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             device=device,
             _init_setup_model=False,
         )
-        if batch_size is not None:
-            self.batch_size = batch_size
-        if n_epochs is not None:
-            self.n_epochs = n_epochs
         # Decided once, when the policy is first built: the weights mean something else with the other value.
         self._squashed: bool | None = None
         # `learn` clears this for an update that no log will show and no callback will look at.
@@ -282,7 +280,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback.on_training_start(locals(), globals())
-            watched = not is_passive(callback)
+            watched, updated = not is_passive(callback), False
             while self.num_timesteps < total_timesteps:
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):  # type: ignore[arg-type]
                     break
@@ -294,6 +292,12 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 logged = bool(log_interval and (iteration + 1) % log_interval == 0)
                 if self._measure_rollout():
                     self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
+                    updated = True
+            if iteration and not updated and self._autoscaler.active:
+                self._warn_once(
+                    f"No update has been made yet: autoscale measures the env's units over the first {SETTLING_STEPS} "
+                    "steps, and learning begins with the next rollout. Raise total_timesteps, or call learn again."
+                )
             callback.on_training_end()
         return self
 

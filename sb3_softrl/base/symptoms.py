@@ -61,11 +61,16 @@ class Symptoms:
         sure = largest > 0 and model.num_timesteps >= _ENOUGH_STEPS
         if sure and (abs(now.bonus) > size or temperature > 10 * largest):
             survival = ", and prior='uniform' so that a longer episode earns no bonus" if model.prior is None else ""
+            figure = (
+                f"at temperature={temperature:.3g} it is {now.bonus:.3g} a step, where the absolute reward is "
+                f"{size:.3g} on average"
+                if abs(now.bonus) > size
+                else f"temperature={temperature:.3g}, where the absolute reward is {largest:.3g} at most"
+            )
             self._warn(
                 "temperature",
-                f"The entropy term outweighs the reward: at temperature={temperature:.3g} it is {now.bonus:.3g} a "
-                f"step, where the absolute reward is {size:.3g} on average and {largest:.3g} at most. The policy may "
-                f"stay random{', or avoid a goal that ends the episode' if survival else ''}. Pass a temperature below "
+                f"The entropy term outweighs the reward: {figure}. The policy may stay random"
+                f"{', or avoid a goal that ends the episode' if survival else ''}. Pass a temperature below "
                 f"{min(temperature / 10, largest / 30):.1g}{survival if model._mask_parts else ''}.",
             )
         if now.entropy is not None:

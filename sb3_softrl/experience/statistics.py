@@ -62,9 +62,17 @@ class Statistics:
         return float(self.high[-2])
 
     @property
+    def reward_range(self) -> float:
+        return float(self.high[-3] - self.low[-3])
+
+    @property
+    def has_terminated(self) -> bool:
+        return bool(self.high[-1] > 0)
+
+    @property
     def has_signal(self) -> bool:
         """Whether two episodes can have earned differently. A constant reward suffices if episodes terminate."""
-        return self.count > 0 and (self.low[-3] < self.high[-3] or (self.high[-1] > 0 and self.high[-2] > 0))
+        return self.count > 0 and (self.reward_range > 0 or (self.has_terminated and self.largest_reward > 0))
 
     def horizon(self, gamma: float) -> float:
         """How many rewards a return adds up."""

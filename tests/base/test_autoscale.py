@@ -19,7 +19,7 @@ from sb3_softrl.experience.statistics import Statistics, Steps
 from sb3_softrl.tabular import soft_value_iteration
 from tests.support import DISCRETE, Bandit, Each, Noise, env_for, on_every_engine, random_mdp, small, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore::sb3_softrl.LearningWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_softrl.LearningWarning", "ignore:No update has been made")
 
 FAR = spaces.Box(np.float32([-3e3, 0, 500]), np.float32([1e3, 1e-3, 501]))
 # Long enough to measure the units, and then to make a few updates.
@@ -287,3 +287,17 @@ def test_an_interrupted_step_leaves_the_weights_in_their_units(engine, monkeypat
     after = model.policy.predict_values(states).detach()
     th.nn.utils.vector_to_parameters(th.tensor(before), model.policy.parameters())
     th.testing.assert_close(after, model.policy.predict_values(states).detach(), rtol=0.2, atol=0)
+
+
+def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
+    def policy(constant):
+        env = gym.wrappers.TransformReward(Noise(FAR, truncates=True), lambda reward: reward + constant)
+        return brief("SoftPG", env, gamma=0.9).learn(2000).action_probabilities(FAR.low)
+
+    assert policy(100)[2] > 0.4
+    np.testing.assert_allclose(policy(100), policy(-3000), atol=0.01)
+
+
+def test_a_run_that_ends_before_its_first_update_says_so():
+    with pytest.warns(UserWarning, match="No update has been made yet"):
+        brief("KLPPO", Noise(FAR)).learn(1000)

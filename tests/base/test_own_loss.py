@@ -252,3 +252,16 @@ def test_awr_learns_cartpole():
     model = AWR("MlpPolicy", "CartPole-v1", n_steps=1024, beta=0.5, seed=0, device="cpu").learn(20_000)
     env = make_vec_env("CartPole-v1", 10, seed=0)
     assert evaluate_policy(model, env)[0] >= 475 and model.engine_name == "numpy"
+
+
+def test_an_own_argument_under_a_name_of_the_bases_is_reported_and_leaves_that_alone():
+    class Expectile(SoftOffPolicyAlgorithm):
+        def __init__(self, policy, env, *, tau=0.7, **kwargs):
+            self.tau = tau
+            super().__init__(policy, env, **kwargs)
+
+        def loss(self, now, batch):
+            return now.q
+
+    with pytest.warns(UserWarning, match="sets self.tau=0.7, but tau is an argument of its base"):
+        assert Expectile("MlpPolicy", "CartPole-v1", buffer_size=10).tau == 1.0

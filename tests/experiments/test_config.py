@@ -366,3 +366,7 @@ Pay-v0:
     env.step([0])
     env.step([0])
     assert env.get_original_obs().tolist() == [[10, 20]]
+
+
+def test_a_block_may_name_its_env_with_the_module_as_the_command_line_does(resolve):
+    assert resolve("default: {gamma: 0.1}\nmine:CartPole-v1:\n  gamma: 0.5\n")["gamma"] == 0.5

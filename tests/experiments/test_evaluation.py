@@ -28,6 +28,7 @@ def test_the_interval_is_students():
     result = Evaluation(Path(), "Env-v0", 0, True, 0, (1.0, 2.0, 3.0, 6.0), (1,) * 4)
     margin = 3.182446 * np.sqrt(14 / 3) / 2  # t(0.975, 3 degrees of freedom) from a table
     assert result.confidence_interval == pytest.approx((3 - margin, 3 + margin))
+    assert "mean return -0.000254 " in str(Evaluation(Path(), "Env-v0", 0, True, 0, (-2.54e-4,), (1,)))
     assert str(result) == "Env-v0: mean return 3.00 (95% CI -0.44 to 6.44, 4 episodes, deterministic actions)"
     assert Evaluation(Path(), "Env-v0", 0, True, 0, (1.0,), (1,)).to_dict()["confidence_interval"] is None
 

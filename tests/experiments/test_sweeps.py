@@ -329,3 +329,9 @@ def test_ctrl_c_brings_a_checkpoint_back_from_the_cluster_and_it_resumes_there(c
 def test_an_address_that_is_not_a_schedulers_is_a_clear_error(tmp_path):
     with pytest.raises(ExperimentError, match="can't reach a Dask scheduler at tpc://"):
         sweep("kl_ppo", "Pay-v0", seeds=1, log_folder=tmp_path, scheduler="tpc://127.0.0.1:0", **TINY)
+
+
+@pytest.mark.slow
+def test_the_summary_repeats_a_runs_learning_warnings(tmp_path, capsys):
+    assert main(words(tmp_path, f"{MODULE}.Complain", "--seeds", "1")) == 0
+    assert capsys.readouterr().out.splitlines()[1:-1] == ["  warning: The policy has stopped"]

@@ -73,7 +73,8 @@ def _choose_block(
         if not (names_envs or holds_keys or name in anchored):
             hint = f", as {match!r}" if (match := closest(name, known, cutoff=0.8)) else ""
             raise ExperimentError(f"{path}: the key {name!r} is in no block; indent it{hint}")
-    for wanted in [env.id, *(["atari"] if is_atari(env) else []), "default"]:
+    with_module = [name for name in names if name.endswith(f":{env.id}")]  # as `--env` may spell it
+    for wanted in [env.id, *with_module, *(["atari"] if is_atari(env) else []), "default"]:
         if wanted in blocks:
             block = {} if blocks[wanted] is None else blocks[wanted]
             if not isinstance(block, dict):

@@ -19,6 +19,11 @@ from sb3_softrl.experiments.runs.restoring import find_model, restore
 from sb3_softrl.experiments.runs.video import check_video, filming
 
 
+def format_return(value: float) -> str:
+    """With two decimals, or more where the env's units are small."""
+    return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """
@@ -71,10 +76,10 @@ class Evaluation:
 
     def __str__(self) -> str:
         interval = self.confidence_interval
-        spread = "1 episode" if interval is None else "95% CI {:.2f} to {:.2f}, ".format(*interval)
+        spread = "1 episode" if interval is None else "95% CI {} to {}, ".format(*map(format_return, interval))
         count = "" if interval is None else f"{len(self.returns)} episodes"
         actions = "deterministic" if self.deterministic else "sampled"
-        return f"{self.env}: mean return {self.mean:.2f} ({spread}{count}, {actions} actions)"
+        return f"{self.env}: mean return {format_return(self.mean)} ({spread}{count}, {actions} actions)"
 
 
 def evaluate(

@@ -1,6 +1,7 @@
 """Say what stopped training, and where the model is."""
 
 import logging
+import shlex
 
 import torch as th
 
@@ -45,4 +46,5 @@ def explain(error: BaseException, run: Run, kept: str, before_start: str | None)
     if isinstance(error, OSError) and error.errno in NO_SPACE and not (error.filename or is_from_users_code(error)):
         error.filename = str(run.path)  # one of its logs, which are written through open files
     if kept:
-        logger.warning("%s", kept)
+        command = "" if run.finished else f" To go on: softrl train --resume {shlex.quote(str(run.path))}"
+        logger.warning("%s%s", kept, command)

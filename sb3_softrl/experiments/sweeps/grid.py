@@ -19,11 +19,12 @@ from sb3_softrl.experiments.config.environments import (
 from sb3_softrl.experiments.config.expressions import to_objects
 from sb3_softrl.experiments.config.hyperparameters import check_block
 from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable
+from sb3_softrl.experiments.runs.evaluation import format_return
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
 from sb3_softrl.experiments.runs.training import plan_run
-from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring
+from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring, learning_warnings
 from sb3_softrl.experiments.sweeps.placement import place
 from sb3_softrl.experiments.sweeps.pools import check_pool, open_pool
 from sb3_softrl.plugins import get_algorithm
@@ -56,7 +57,9 @@ class Outcome:
         name = printable(f"{self.run.algo} on {self.run.env_id}{settings}, seed {self.run.seed}")
         if self.error is not None:
             return printable(f"{name}: FAILED: {self.error} (see {self.run.path / LOG})")
-        return f"{name}: mean return {self.mean_return:.2f}" + (" (finished earlier)" if self.skipped else "")
+        score = f"mean return {format_return(self.mean_return or 0)}{' (finished earlier)' if self.skipped else ''}"
+        notes = [f"  warning: {printable(message)}" for message in learning_warnings(self.run.path)]
+        return "\n".join([f"{name}: {score}", *notes])
 
 
 def sweep(

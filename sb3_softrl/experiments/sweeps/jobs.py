@@ -8,6 +8,7 @@ machine.
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -85,6 +86,12 @@ def run_job(folder: Path, scoring: Scoring, should_stop: Callable[[], bool]) -> 
         lines = log.read().decode(errors="replace").split("\n")
     reasons = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     return reasons[-1][:_MAX_ERROR_LENGTH] if reasons else f"exit status {process.returncode}"
+
+
+def learning_warnings(folder: Path) -> list[str]:
+    """Those that the run's jobs have printed to its log."""
+    log = (folder / LOG).read_text(encoding="utf-8", errors="replace") if (folder / LOG).exists() else ""
+    return list(dict.fromkeys(re.findall(r": LearningWarning: (.*)", log)))
 
 
 def _stop_when_closed(pipe: int) -> None:
