@@ -292,7 +292,7 @@ def test_an_interrupted_step_leaves_the_weights_in_their_units(engine, monkeypat
 def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
     def policy(constant):
         env = gym.wrappers.TransformReward(Noise(FAR, truncates=True), lambda reward: reward + constant)
-        return brief("SoftPG", env, gamma=0.9).learn(3500).action_probabilities(FAR.low)
+        return brief("SoftPG", env, gamma=0.9, learning_rate=0.1).learn(2500).action_probabilities(FAR.low)
 
     assert policy(100)[2] > 0.4
     np.testing.assert_allclose(policy(100), policy(-3000), atol=0.01)
