@@ -18,6 +18,8 @@ from tests.support import ALL, BOX, IMAGE, ON_POLICY, Noise, small
 
 FOUR = spaces.Discrete(4)
 SHIFTED = spaces.Discrete(5, start=-2)
+SMALL_INTEGERS = spaces.Discrete(6, start=1)
+SMALL_INTEGERS.dtype = np.dtype(np.uint8)  # The oldest Gymnasium's constructor takes none.
 FAR = spaces.Box(np.float32([900, -1e-3, -5]), np.float32([1100, 1e-3, 5]))
 TORQUES = spaces.Box(np.float32([-2, 10]), np.float32([1, 30]))
 CHOICES = spaces.MultiDiscrete([3, 2, 4], start=[1, 0, -3])
@@ -28,7 +30,7 @@ OBSERVATIONS = {
     "scalar": spaces.Box(-1, 1, ()),
     "integers": spaces.Box(-5, 5, (3,), np.int16),
     "discrete": SHIFTED,
-    "uint8 discrete": spaces.Discrete(6, start=1, dtype=np.uint8),
+    "uint8 discrete": SMALL_INTEGERS,
     "multi-discrete": spaces.MultiDiscrete([3, 4], np.int32, start=[-1, 2]),
     "multi-binary": spaces.MultiBinary([2, 3]),
     "image": IMAGE,
