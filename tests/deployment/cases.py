@@ -1,8 +1,9 @@
 """Models of every kind, and inputs on which to hold a stand-in against their ``predict``."""
 
-from functools import partial
+from functools import inspect
 
 import numpy as np
+import partial
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
@@ -17,9 +18,15 @@ from sb3_softrl.common.observations import select_rows
 from tests.support import ALL, BOX, IMAGE, ON_POLICY, Noise, small
 
 FOUR = spaces.Discrete(4)
+
+
+def discrete_of(dtype, n, start):
+    """The oldest Gymnasium has no other dtype than int64."""
+    extra = {"dtype": dtype} if "dtype" in inspect.signature(spaces.Discrete).parameters else {}
+    return spaces.Discrete(n, start=start, **extra)
+
+
 SHIFTED = spaces.Discrete(5, start=-2)
-SMALL_INTEGERS = spaces.Discrete(6, start=1)
-SMALL_INTEGERS.dtype = np.dtype(np.uint8)  # The oldest Gymnasium's constructor takes none.
 FAR = spaces.Box(np.float32([900, -1e-3, -5]), np.float32([1100, 1e-3, 5]))
 TORQUES = spaces.Box(np.float32([-2, 10]), np.float32([1, 30]))
 CHOICES = spaces.MultiDiscrete([3, 2, 4], start=[1, 0, -3])
@@ -30,14 +37,14 @@ OBSERVATIONS = {
     "scalar": spaces.Box(-1, 1, ()),
     "integers": spaces.Box(-5, 5, (3,), np.int16),
     "discrete": SHIFTED,
-    "uint8 discrete": SMALL_INTEGERS,
+    "uint8 discrete": discrete_of(np.uint8, 6, start=1),
     "multi-discrete": spaces.MultiDiscrete([3, 4], np.int32, start=[-1, 2]),
     "multi-binary": spaces.MultiBinary([2, 3]),
     "image": IMAGE,
     "dict": spaces.Dict({**MIXED, "stock level": BOX}),
 }
 ACTIONS = {
-    "shifted": spaces.Discrete(4, start=-1, dtype=np.int8),
+    "shifted": discrete_of(np.int8, 4, start=-1),
     "multi-discrete": CHOICES,
     "multi-binary": spaces.MultiBinary(3),
     "box": TORQUES,
