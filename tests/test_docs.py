@@ -33,6 +33,7 @@ def defaults(cls):
     return {key: one.default for key, one in inspect.signature(cls).parameters.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
 def test_the_readmes_example_solves_cartpole(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -55,7 +56,8 @@ def test_the_tutorial_ends_in_a_file_that_acts_as_the_agent(whole, tmp_path, mon
     assert inspect.getsource(Stock) in (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
+@pytest.mark.parametrize("page", ["README.md", *PAGES])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     shorten(monkeypatch, 120 if "ql" in page else 1200)
     monkeypatch.chdir(tmp_path)

@@ -32,6 +32,7 @@ def scratch_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_the_speller_learns_from_edit_distances_and_faster_with_a_baseline():
     script = example("edit_distance")
     assert script["edit_distance"]("kitten", "sitting") == 3
@@ -77,11 +78,8 @@ def test_the_posterior_reaches_the_goal_and_gambles():
     assert_drawn("messages", "lottery")
 
 
-@pytest.mark.parametrize(
-    "size",
-    [{"timesteps": 9_600, "seeds": 1}, pytest.param({"seeds": 10}, marks=pytest.mark.slow)],
-    ids=["small", "full"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [{"timesteps": 9_600, "seeds": 1}, {"seeds": 10}], ids=["small", "full"])
 def test_soft_pg_escapes_the_optimum_where_a_plain_gradient_sticks(size):
     finals = example("entropy_collapse")["main"](**size)
     near, far = 1, 3 * 0.95**7
@@ -90,6 +88,7 @@ def test_soft_pg_escapes_the_optimum_where_a_plain_gradient_sticks(size):
     assert_drawn("entropy_collapse")
 
 
+@pytest.mark.slow
 def test_soft_dqn_on_the_fitted_reward_imitates_the_demonstrator():
     kl, weights = example("inverse_rl")["main"]()
     assert max(kl["per cell"], kl["per kind"], kl["SoftDQN"]) < 0.01

@@ -42,8 +42,8 @@ class Symptoms:
             self._warn(
                 "scale",
                 f"Returns exceed {_LARGE_RETURN:g}: they are about {size:.3g}. A network cannot fit values this large, "
-                "and their gradient takes up all of max_grad_norm, so little may be learned. Pass autoscale=True, "
-                "without VecNormalize, or scale the rewards down.",
+                "and their gradient takes up all of max_grad_norm, so little may be learned. Scale the rewards down, "
+                "or pass autoscale=True without VecNormalize.",
             )
         # Under a constant cost, a long search for the end of the episode is the usual start.
         least, share, most = (10_000, 0.5, 500_000) if statistics.largest_reward else (4000, 0.1, 100_000)

@@ -47,7 +47,7 @@ def test_a_time_limit_is_not_a_termination(arguments):
     np.testing.assert_allclose(model.q_values(STATES), plan.q[:4], atol=0.1)
 
 
-@pytest.mark.parametrize("prior", [None, [0.2, 0.3, 0.5]], ids=str)
+@pytest.mark.parametrize("prior", [pytest.param(None, marks=pytest.mark.slow), [0.2, 0.3, 0.5]], ids=str)
 @pytest.mark.parametrize("n_steps", [1, 2])
 def test_munchausen_learns_the_soft_optimum_at_the_same_temperature(prior, n_steps):
     scaled = random_mdp(0, scale=0.1)
@@ -85,6 +85,7 @@ def test_it_explores_by_sampling_its_policy(epsilon):
     assert model.predict(np.zeros(3), deterministic=True)[0] == 0  # the mode of π, not of Q
 
 
+@pytest.mark.slow
 def test_hindsight_replay_solves_bit_flipping():
     def env():
         return Monitor(BitFlippingEnv(n_bits=4, continuous=False, max_steps=4))

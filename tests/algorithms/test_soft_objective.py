@@ -57,7 +57,7 @@ def reference_model(policy):
 
 
 @pytest.mark.parametrize("name", DISCRETE)
-@pytest.mark.parametrize("kind", ["uniform", "vector", "model"])
+@pytest.mark.parametrize("kind", [pytest.param("uniform", marks=pytest.mark.slow), "vector", "model"])
 def test_it_converges_to_the_optimum_under_a_prior(name, kind):
     mdp, table = random_mdp(1), np.random.default_rng(0).dirichlet([3, 3, 3], 5)
     exact = {"uniform": "uniform", "vector": [0.8, 0.0, 0.2], "model": table}[kind]

@@ -142,6 +142,7 @@ def test_the_proposal_learns_both_peaks_and_actions_follow_the_energy(dimensions
     assert model.soft_value(STATE) == pytest.approx(value, abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_proposal_finds_a_corner_in_six_dimensions():
     temperature = 0.1
     model = with_known_q(slope, 6, temperature=temperature, n_particles=16, learning_starts=20).learn(20)
@@ -451,7 +452,7 @@ def test_bad_noise_never_reaches_the_env():
 
 def test_huge_rewards_warn_and_a_batch_of_one_stays_finite():
     with pytest.warns(UserWarning, match="Scale the rewards down"):
-        model = small("SoftQL", env_for("SoftQL", scale=1e8), batch_size=1).learn(24)
+        model = small("SoftQL", env_for("SoftQL", scale=1e8), batch_size=1, autoscale=False).learn(24)
     assert np.isfinite(weights(model)).all()
 
 

@@ -248,6 +248,7 @@ def test_the_rollout_is_time_major_and_keeps_the_envs_rewards(watched, engine):
     np.testing.assert_allclose(found, model.action_probabilities(states, states), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_awr_learns_cartpole():
     model = AWR("MlpPolicy", "CartPole-v1", n_steps=1024, beta=0.5, seed=0, device="cpu").learn(20_000)
     env = make_vec_env("CartPole-v1", 10, seed=0)

@@ -40,7 +40,8 @@ def test_with_default_settings_the_entropy_settles_at_any_reward_scale(cls, scal
     assert 0.02 < model.current_temperature / scale < 2
 
 
-@pytest.mark.parametrize("scale", [0.01, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [0.01, 100])
 def test_a_box_policy_settles_at_a_negative_entropy(scale):
     env = scaled(Bandit(spaces.Box(-1, 1, (2,)), lambda action: -np.square(action - 0.3).sum()), scale)
     model = SoftPG("MlpPolicy", env, "lin_1e-2", n_steps=16, target_entropy=-1.0, seed=0, device="cpu").learn(30_000)

@@ -67,6 +67,7 @@ def session(tmp_path_factory):
 
 
 # One test, so that parallel test workers don't each repeat the session.
+@pytest.mark.slow
 def test_the_zoo_trains_enjoys_and_tunes_our_algorithms_and_we_read_its_folders(session, subtests):
     folder, results = session
     logs = folder / "logs"

@@ -219,6 +219,7 @@ for save, name in ((model.save, "agent"), (model.save_replay_buffer, "buffer")):
 """
 
 
+@pytest.mark.slow
 def test_sigkill_in_the_middle_of_a_write_leaves_the_old_files(tmp_path):
     model = small("SoftDQN").learn(16)
     model.save(tmp_path / "agent")

@@ -1,0 +1,51 @@
+import warnings
+
+import pytest
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_softrl.experiments import evaluate, train
+from sb3_softrl.experiments.config.yaml_files import read_mapping
+from sb3_softrl.plugins import get_algorithm
+
+pytestmark = pytest.mark.slow
+
+ALGORITHMS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
+BLOCKS = [(algo, env) for algo in ALGORITHMS for env in read_mapping(get_algorithm(algo).config) if env != "default"]
+
+
+class Enough(BaseException):
+    pass
+
+
+class StopEarly(BaseCallback):
+    """The run keeps its budget, to which its schedules and some warnings refer."""
+
+    def _on_step(self):
+        if self.num_timesteps > (2200 if type(self.model).__name__ == "SoftQL" else 13_000):
+            raise Enough
+        return True
+
+
+@pytest.mark.parametrize(("algo", "env"), BLOCKS)
+def test_a_block_starts_without_a_warning(algo, env, tmp_path):
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(Enough):
+        warnings.simplefilter("always")
+        train(algo, env, log_folder=tmp_path, seed=0, eval_freq=-1, hyperparams={"callback": f"{__name__}.StopEarly"})
+    assert [str(one.message) for one in caught if one.category.__name__ in ("UserWarning", "LearningWarning")] == []
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS[:-1])
+@pytest.mark.filterwarnings("error::sb3_softrl.LearningWarning")
+def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, tmp_path):
+    pytest.importorskip("minigrid")
+    wrapper = {"env_wrapper": "minigrid.wrappers.ImgObsWrapper"}
+    run = train(
+        algo,
+        "MiniGrid-Empty-5x5-v0",
+        log_folder=tmp_path,
+        seed=0,
+        eval_freq=-1,
+        n_timesteps=20_000,
+        hyperparams=wrapper,
+    )
+    assert evaluate(run.path, episodes=10).mean > 0.9
