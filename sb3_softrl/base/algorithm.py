@@ -474,11 +474,11 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     def _autoscaler(self) -> Autoscaler:
         return Autoscaler(self, self._scaling)
 
-    def _see(self, steps: Steps) -> bool:
+    def _see(self, steps: Steps, wait: bool = False) -> bool:
         """Measure some of the newest steps. Returns whether autoscale has changed what the networks compute."""
         scaler, exploration = self._autoscaler, self._exploration()
-        changed = scaler.see(steps)
-        self._symptoms.check_rewards(self, scaler.statistics, scaler.active)
+        changed = scaler.see(steps, wait)
+        self._symptoms.check_rewards(self, scaler.statistics, scaled=scaler.enabled)
         if exploration is not None:
             self._symptoms.check_exploration(self, scaler.statistics, exploration)
         return changed

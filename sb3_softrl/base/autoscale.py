@@ -63,8 +63,8 @@ class Autoscaler:
 
     def start(self) -> None:
         """For a new policy. Its actions are the one thing whose units are known before any step."""
-        model, self._state.enabled = self._model, self._enabled
-        if self._enabled and self._action_layer() and _beyond_reach(model.action_space):
+        model, self._state.enabled = self._model, self.enabled
+        if self.enabled and self._action_layer() and _beyond_reach(model.action_space):
             self._state.active = self._state.actions_scaled = True
             _rewrite({}, self._layers())
             log_std = model.policy.log_std.detach()
@@ -73,12 +73,12 @@ class Autoscaler:
         self.vouch()
 
     @property
-    def _enabled(self) -> bool:
+    def enabled(self) -> bool:
         return self._model.autoscale and self._model.get_vec_normalize_env() is None
 
     @property
     def active(self) -> bool:
-        return self._state.active and self._enabled
+        return self._state.active and self.enabled
 
     @property
     def statistics(self) -> Statistics:
@@ -118,17 +118,22 @@ class Autoscaler:
         count = self.statistics.count
         return self._state.unseen_steps >= min(interval, count, abs(SETTLING_STEPS - count) or count)
 
-    def see(self, steps: Steps) -> bool:
-        """Take in more steps, and renew the coordinates. Returns whether that has changed what the networks compute."""
+    def see(self, steps: Steps, wait: bool) -> bool:
+        """Take in more steps, and renew the coordinates. Returns whether that has changed what the networks compute.
+
+        :param wait: Change nothing before ``SETTLING_STEPS``, because each change costs a rollout.
+        """
         state, model = self._state, self._model
-        if state.enabled != self._enabled:  # The steps so far were in other units, or their features went unmeasured.
-            vars(state).update(vars(Scaling(self._enabled, settling=False, actions_scaled=state.actions_scaled)))
+        if state.enabled != self.enabled:  # The steps so far were in other units, or their features went unmeasured.
+            vars(state).update(vars(Scaling(self.enabled, settling=False, actions_scaled=state.actions_scaled)))
         early, state.unseen_steps = state.statistics.count < SETTLING_STEPS, 0
         features = features_of(
             model.observation_space if state.enabled else None, steps.observations, len(steps.rewards)
         )
         state.statistics.add(features, steps)
         redraw, state.settling = state.settling, state.settling and state.statistics.count < SETTLING_STEPS
+        if wait and state.statistics.count < SETTLING_STEPS:
+            return False
         if not (state.enabled and (state.active or self._out_of_range(early))):
             return False
 

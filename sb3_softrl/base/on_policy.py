@@ -295,8 +295,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                     updated = True
             if iteration and not updated and self._autoscaler.active:
                 self._warn_once(
-                    f"No update has been made yet: autoscale measures the env's units over the first {SETTLING_STEPS} "
-                    "steps, and learning begins with the next rollout. Raise total_timesteps, or call learn again."
+                    "No update has been made: autoscale has used this rollout to measure the env's units. Raise "
+                    "total_timesteps, or call learn again."
                 )
             callback.on_training_end()
         return self
@@ -315,7 +315,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             return True
         rows = slice(None) if rollout.idle is None else ~flatten(rollout.idle)
         fields = rollout.observations, rollout.rewards, rollout.terminated
-        return not self._see(Steps._make(select_rows(flatten(field), rows) for field in fields))
+        return not self._see(Steps._make(select_rows(flatten(field), rows) for field in fields), wait=True)
 
     def _exploration(self) -> Exploration | None:
         rollout, rewards = self.last_rollout, self.rollout_buffer.rewards

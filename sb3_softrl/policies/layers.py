@@ -1,6 +1,7 @@
 """Finding the layers of any policy that meet the env's units: those that read features, and those that give values."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def input_layers(
     hooks = [layer.register_forward_pre_hook(watch) for layer in policy.modules() if is_trained(layer)]
     try:
         policy.eval()
-        with th.no_grad():
+        with th.no_grad(), suppress(ValueError):  # A distribution refuses spoilt weights; the guards report those.
             forward(batch.get(None, batch))
     finally:
         for hook in hooks:

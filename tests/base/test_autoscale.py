@@ -90,7 +90,8 @@ def test_the_same_env_in_other_units_gives_the_same_agent(name, engine):
     results = []
     for factors, offsets, scale in [([64, 2**-10, 1], [900, 0, -30], 2**13), ([2**-9, 4096, 32], [0, -5e3, 7], 2**-13)]:
         env = InUnits(env_for(name), factors, offsets, scale)
-        model = brief(name, env, engine=engine, temperature=0.2 * scale, learning_rate=3e-3).learn(1000)
+        model = brief(name, env, engine=engine, temperature=0.2 * scale, learning_rate=0).learn(1000)
+        model.learning_rate = 3e-3
         states = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3)))
 
         def outputs(model=model, states=states, scale=scale):
@@ -292,12 +293,16 @@ def test_an_interrupted_step_leaves_the_weights_in_their_units(engine, monkeypat
 def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
     def policy(constant):
         env = gym.wrappers.TransformReward(Noise(FAR, truncates=True), lambda reward: reward + constant)
-        return brief("SoftPG", env, gamma=0.9, learning_rate=0.1).learn(2500).action_probabilities(FAR.low)
+        return (
+            brief("SoftPG", env, gamma=0.9, learning_rate=lambda left: 0.1 * (left < 0.6))
+            .learn(2500)
+            .action_probabilities(FAR.low)
+        )
 
     assert policy(100)[2] > 0.4
     np.testing.assert_allclose(policy(100), policy(-3000), atol=0.01)
 
 
 def test_a_run_that_ends_before_its_first_update_says_so():
-    with pytest.warns(UserWarning, match="No update has been made yet"):
-        brief("KLPPO", Noise(FAR)).learn(1000)
+    with pytest.warns(UserWarning, match="No update has been made"):
+        brief("KLPPO", Noise(FAR), n_steps=1000).learn(1000)

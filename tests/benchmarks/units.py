@@ -83,7 +83,8 @@ def run(name, agent, variant, seed):
     if agent in ("random", "rule"):
         return score(test, lambda env, _: env.rule() if agent == "rule" else random_action(env), 100)
     env = make_vec_env(lambda: make(name, scale), seed=seed)
-    env = VecNormalize(env) if variant == "normalized" else env
+    if variant == "normalized":
+        env = VecNormalize(env, norm_obs_keys=["stock"] if name == "Warehouse" else None)
     cls = (MaskablePPO if hasattr(test, "action_masks") else PPO) if agent == "PPO" else getattr(sb3_softrl, agent)
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
     arguments = {} if scale == 1 else {"temperature": scale * cls(policy, env).current_temperature}
@@ -95,6 +96,10 @@ def run(name, agent, variant, seed):
         return model.predict(observation, deterministic=True, **masks)[0]
 
     return score(test, act, episodes) / scale
+
+
+def run_job(job):
+    return run(*job)
 
 
 def real_cells(name):
@@ -150,8 +155,8 @@ def main():
         scores = {tuple(row[:-1]): row[-1] for row in map(json.loads, file)}
         jobs = [(*cell, seed) for cell in cells for seed in seeds[cell] if (*cell, seed) not in scores]
         jobs.sort(key=lambda job: job[-1])
-        for job, future in [(job, pool.submit(run, *job)) for job in jobs]:
-            scores[job] = future.result()
+        for job, result in zip(jobs, pool.map(run_job, jobs), strict=True):  # An error cancels the jobs after it.
+            scores[job] = result
             print(json.dumps([*job, scores[job]]), file=file, flush=True)
     show({cell: np.mean([scores[(*cell, seed)] for seed in seeds[cell]]) for cell in cells}, names)
 

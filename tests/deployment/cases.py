@@ -1,9 +1,9 @@
 """Models of every kind, and inputs on which to hold a stand-in against their ``predict``."""
 
-from functools import inspect
+import inspect
+from functools import partial
 
 import numpy as np
-import partial
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space

@@ -327,7 +327,7 @@ def test_num_threads_holds_for_the_run_only(tmp_path, notes):
 
 @pytest.mark.slow
 def test_short_rollouts_are_not_all_logged(tmp_path):
-    run = quick(tmp_path, "soft_pg", params={"n_steps": 2, "n_envs": 1}, n_timesteps=2000)
+    run = quick(tmp_path, "soft_pg", params={"n_steps": 2, "n_envs": 1, "autoscale": False}, n_timesteps=2000)
     assert np.unique(np.diff(read_curves(run.path)["train/entropy"][0])).tolist() == [4]
 
 

@@ -15,6 +15,11 @@ OWN_POLICIES = {"SoftQL_own_policy": TwoComponents, "KLPPO_own_policy": SharedBo
 every_version = pytest.mark.parametrize("folder", [Path(__file__).parent / f"v{n + 1}" for n in range(FORMAT_VERSION)])
 
 
+def skip_on_numpy_1():
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        pytest.skip("The frozen buffers are pickles of NumPy 2's arrays")
+
+
 @every_version
 @pytest.mark.parametrize("name", [*ALL, "SoftDQN_masked", *OWN_POLICIES])
 @pytest.mark.parametrize("safe", [False, True])
@@ -37,6 +42,7 @@ def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
 
     model.set_env(env)
     if "rewards" in expected:
+        skip_on_numpy_1()
         model.load_replay_buffer(folder / f"{name}.pkl")
         assert (model.replay_buffer.size(), model.replay_buffer.rewards.sum()) == (
             32,
@@ -49,6 +55,7 @@ def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
 @every_version
 def test_a_saved_replay_buffer_keeps_its_masks(folder):
     """With Q = (100, 0, 0) everywhere and τ = 0, the target is r + 100·γ exactly where action 0 is allowed next."""
+    skip_on_numpy_1()
     model = load(folder / "SoftDQN_masked.zip", Rotating(), temperature=0.0, learning_rate=0.0, gamma=0.5)
     model.load_replay_buffer(folder / "SoftDQN_masked.pkl")
     model.learn(0)
