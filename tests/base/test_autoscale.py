@@ -90,8 +90,10 @@ def test_the_same_env_in_other_units_gives_the_same_agent(name, engine):
     results = []
     for factors, offsets, scale in [([64, 2**-10, 1], [900, 0, -30], 2**13), ([2**-9, 4096, 32], [0, -5e3, 7], 2**-13)]:
         env = InUnits(env_for(name), factors, offsets, scale)
-        model = brief(name, env, engine=engine, temperature=0.2 * scale, learning_rate=0).learn(1000)
-        model.learning_rate = 3e-3
+        model = brief(name, env, engine=engine, temperature=0.2 * scale, learning_rate=3e-3)
+        n_steps = model.n_steps
+        model.n_steps = n_steps if name in ("SoftDQN", "SoftQL") else 1000  # No update comes before the measuring.
+        model.learn(1000).n_steps = n_steps
         states = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3)))
 
         def outputs(model=model, states=states, scale=scale):
