@@ -5,6 +5,7 @@ default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   prior: uniform
+  temperature: 0.001
 
 CartPole-v1:
   policy: MlpPolicy

@@ -224,4 +224,6 @@ def questions(model, n=40):
 def assert_same(got, expected, slack=0.0):
     """Equal but for rounding, in the same shape and type."""
     tolerance = 2e-3 if expected.dtype == np.float16 else 1e-4
-    np.testing.assert_allclose(np.asarray(got), expected, rtol=tolerance, atol=tolerance + slack, strict=True)
+    got = np.asarray(got)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance + slack)

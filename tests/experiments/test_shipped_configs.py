@@ -34,9 +34,11 @@ def test_a_block_starts_without_a_warning(algo, env, tmp_path):
     assert [str(one.message) for one in caught if one.category.__name__ in ("UserWarning", "LearningWarning")] == []
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS[:-1])
+@pytest.mark.parametrize(
+    ("algo", "steps"), {"soft_dqn": 20_000, "kl_ppo": 20_000, "soft_pg": 60_000, "kl_trpo": 80_000}.items()
+)
 @pytest.mark.filterwarnings("error::sb3_softrl.LearningWarning")
-def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, tmp_path):
+def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, steps, tmp_path):
     pytest.importorskip("minigrid")
     wrapper = {"env_wrapper": "minigrid.wrappers.ImgObsWrapper"}
     run = train(
@@ -45,7 +47,7 @@ def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, tmp_path):
         log_folder=tmp_path,
         seed=0,
         eval_freq=-1,
-        n_timesteps=20_000,
+        n_timesteps=steps,
         hyperparams=wrapper,
     )
     assert evaluate(run.path, episodes=10).mean > 0.9
