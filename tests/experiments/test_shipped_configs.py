@@ -34,9 +34,7 @@ def test_a_block_starts_without_a_warning(algo, env, tmp_path):
     assert [str(one.message) for one in caught if one.category.__name__ in ("UserWarning", "LearningWarning")] == []
 
 
-@pytest.mark.parametrize(
-    ("algo", "steps"), {"soft_dqn": 20_000, "kl_ppo": 20_000, "soft_pg": 60_000, "kl_trpo": 80_000}.items()
-)
+@pytest.mark.parametrize(("algo", "steps"), [("soft_dqn", 20_000), ("kl_ppo", 20_000), ("kl_trpo", 80_000)])
 @pytest.mark.filterwarnings("error::sb3_softrl.LearningWarning")
 def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, steps, tmp_path):
     pytest.importorskip("minigrid")

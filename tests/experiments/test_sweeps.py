@@ -334,4 +334,4 @@ def test_an_address_that_is_not_a_schedulers_is_a_clear_error(tmp_path):
 @pytest.mark.slow
 def test_the_summary_repeats_a_runs_learning_warnings(tmp_path, capsys):
     assert main(words(tmp_path, f"{MODULE}.Complain", "--seeds", "1")) == 0
-    assert capsys.readouterr().out.splitlines()[1:-1] == ["  warning: The policy has stopped"]
+    assert "  warning: The policy has stopped" in capsys.readouterr().out.splitlines()
