@@ -118,6 +118,8 @@ def print_real(means, names):
     for agent, variant in dict.fromkeys(cell for name in names for cell in real_cells(name)):
         cells = [means.get((name, agent, variant)) for name in names]
         label = agent if variant == "raw" else f"{agent}, {variant}"
+        if cells == [None] * len(cells):
+            continue
         print(f"| {label} |", " | ".join("" if x is None else f"{x:,.{0 if abs(x) > 10 else 4}f}" for x in cells), "|")
 
 
@@ -129,7 +131,8 @@ def print_scaled(means, names):
         floor = means[name, "random", "raw"]
         for agent in dict.fromkeys(agent for one, agent, _ in means if one == name and agent != "random"):
             plain, *others = (means[name, agent, variant] for variant in ("raw", 1e-4, 1e4))
-            kept = [f"{other:,.0f} ({(other - floor) / (plain - floor):.0%})" for other in others]
+            gains = plain - floor > 0.1 * abs(floor)  # A share of next to nothing means nothing.
+            kept = [f"{x:,.0f}" + (f" ({(x - floor) / (plain - floor):.0%})" if gains else "") for x in others]
             print(f"| {name} | {agent} | {floor:,.0f} | {plain:,.0f} |", " | ".join(kept), "|")
 
 

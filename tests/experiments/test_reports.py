@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+import logging
 
 import markdown
 import numpy as np
@@ -149,7 +150,8 @@ def test_a_folders_name_stays_text(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
-def test_control_characters_and_undecodable_bytes_are_spelled_out(tmp_path, capsys):
+def test_control_characters_and_undecodable_bytes_are_spelled_out(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])  # A parallel worker cannot send such a captured log.
     name, spelled = "a\r=1\n\x1b[2J\x9b\u202e\udce9 日本", r"a\r=1\n\x1b[2J\x9b\u202e\udce9 日本"
     fake_run(tmp_path / name, 0, 1)
     (fake_run(tmp_path / name, 1, 1) / "score.json").unlink()
