@@ -284,7 +284,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     def _undisturbed(self, passive: bool) -> bool:
         """Whether no user code can have run since ``learn`` or ``train`` last called :meth:`_refresh`."""
-        return passive and self._random.is_installed and not self._has_own("train")
+        return passive and self._random.is_installed and not any(map(self._has_own, ("train", "collect_rollouts")))
 
     def _watch_arguments(self) -> Assignments:
         return Assignments(self, [*self._rules, *self._built_into, *self._built_into.values(), "lr_schedule"])

@@ -321,9 +321,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         rollout, rewards = self.last_rollout, self.rollout_buffer.rewards
         if rollout is None or rewards.shape != rollout.rewards.shape:
             return None
-        bonuses = (rewards - rollout.rewards)[
-            rollout.terminated | ~rollout.episode_ends
-        ]  # The others hold a value too.
+        # At a time limit, the buffer's reward holds a value too.
+        bonuses = (rewards - rollout.rewards)[rollout.terminated | ~rollout.episode_ends]
         bonus = float(bonuses.mean()) if len(bonuses) and self.current_temperature else 0.0
         return Exploration(bonus, float(self._engine.family.entropy(flatten(rollout.old_params)[-512:]).mean()))
 

@@ -143,3 +143,16 @@ def test_an_unsquashed_policy_is_not_trained_at_a_temperature():
     model.policy = small("KLPPO", Noise(action_space=BOX)).policy
     with pytest.raises(ValueError, match="needs a tanh-squashed policy"):
         model.learn(16)
+
+
+def test_an_assignment_in_a_subclasss_collect_rollouts_holds_for_that_rollout():
+    class Myopic(type(small("KLPPO"))):
+        def collect_rollouts(self, *args, **kwargs):
+            self.gamma = 0.25
+            return super().collect_rollouts(*args, **kwargs)
+
+        def _estimate_advantages(self, rollout, buffer, last_values):
+            self.buffers_gamma = buffer.gamma
+            super()._estimate_advantages(rollout, buffer, last_values)
+
+    assert Myopic("MlpPolicy", "CartPole-v1", n_steps=16, n_epochs=1, seed=0).learn(16).buffers_gamma == 0.25

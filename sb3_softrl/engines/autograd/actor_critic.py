@@ -140,13 +140,16 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
             params, values = self._evaluate_actions(inputs, batch)
         else:
             params, values = self._forward(inputs, batch.masks, actor=True, critic=bool(loss or objective.value_weight))
-        if (coordinates := self.coordinates) and values is not None and values.requires_grad and self._shares_layers():
-            values.register_hook(lambda gradient: gradient * coordinates.critic_weight)
+        self._weigh_critic(values)
         return self._loss_at(params, values, objective, batch, loss)
 
-    def _shares_layers(self) -> bool:
-        policy = self._policy
-        return policy.share_features_extractor and any(p.requires_grad for p in policy.features_extractor.parameters())
+    def _weigh_critic(self, values: th.Tensor | None) -> None:
+        """Under autoscale, keep the critic's gradient from swamping the actor's in layers that they share."""
+        policy, coordinates = self._policy, self.coordinates
+        if coordinates is None or values is None or not values.requires_grad or not policy.share_features_extractor:
+            return
+        if any(parameter.requires_grad for parameter in policy.features_extractor.parameters()):
+            values.register_hook(lambda gradient: gradient * coordinates.critic_weight)
 
     def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
         result = self._loss(objective, batch, True, loss)
@@ -174,8 +177,8 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         spared = self.actor_parameters()
         _, values = self._forward(self.inputs(batch.observations, training=False), None, actor=False, critic=True)
         loss = th.nn.functional.mse_loss(values, self.tensor(batch.returns))
-        weight = self.coordinates.critic_weight if self.coordinates and self._shares_layers() else 1
-        self.step(loss if weight == 1 else loss * weight, np.inf, spared)
+        self._weigh_critic(values)
+        self.step(loss, np.inf, spared)
         return loss.item()
 
     def actor_weights(self) -> np.ndarray:
