@@ -23,8 +23,8 @@ from tests.benchmarks.real_envs import ENVS
 
 ON_POLICY = ["KLPPO", "TRPO", "SoftPG", "REINFORCE"]
 CLASSIC = {"CartPole-v1": "SoftDQN", "Acrobot-v1": "SoftDQN", "Pendulum-v1": "SoftQL"}
-# A run has 100,000 steps, except for these. SoftQL's steps take many times as long.
-STEPS = {"SoftQL": 5000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000, "Pendulum-v1": 60_000}
+# A run has 100,000 steps, except for these. SoftQL's steps take many times as long, and SoftDQN settles late.
+STEPS = {"SoftQL": 5000, "SoftDQN": 100_000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000, "Pendulum-v1": 60_000}
 
 
 class Rescaled(gym.ObservationWrapper, gym.RewardWrapper):
