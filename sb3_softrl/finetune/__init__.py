@@ -1,0 +1,1 @@
+"""Fine-tuning any PyTorch model on a score that has no gradient."""
