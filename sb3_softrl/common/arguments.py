@@ -1,8 +1,7 @@
 """Rules for what an argument may be. Each class lists those of its own arguments."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from operator import is_
 from typing import Any
@@ -12,47 +11,16 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_device
 
-from sb3_softrl.common.schedules import parse_schedule
-
-# Takes an argument's name and value. Returns the value, with a whole float such as 1e5 as an int, or raises.
-Rule = Callable[[str, Any], Any]
-
-
-def number(description: str, accepts: Callable[[float], bool], whole: bool = False) -> Rule:
-    def rule(name: str, value: Any) -> Any:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be {description}, got {value!r}")
-        if not accepts(float(value)) or (whole and not float(value).is_integer()):
-            raise ValueError(f"{name} must be {description}, got {value!r}")
-        return int(value) if whole else float(value)  # type: ignore[call-overload]
-
-    return rule
-
-
-def integer(least: int) -> Rule:
-    return number(f"an integer of at least {least}", lambda x: x >= least, whole=True)
-
-
-def optional(rule: Rule) -> Rule:
-    return lambda name, value: None if value is None else rule(name, value)
-
-
-def schedulable(rule: Rule, first: Rule | None = None) -> Rule:
-    """A number that satisfies ``rule``, or a schedule whose first value satisfies ``first``, by default the same."""
-
-    def check(name: str, value: Any) -> Any:
-        schedule = value
-        if isinstance(value, str):
-            try:
-                schedule = parse_schedule(value)
-            except ValueError:
-                raise ValueError(f"{name} must be a number, a schedule or like 'lin_0.1', got {value!r}") from None
-        if not callable(schedule):
-            return rule(name, value)
-        (first or rule)(f"the first value of the schedule {name}={value!r}", float(schedule(1.0)))
-        return value
-
-    return check
+from sb3_softrl.common.rules import FINITE as FINITE
+from sb3_softrl.common.rules import FRACTION as FRACTION
+from sb3_softrl.common.rules import GRADIENT_NORM as GRADIENT_NORM
+from sb3_softrl.common.rules import NON_NEGATIVE as NON_NEGATIVE
+from sb3_softrl.common.rules import POSITIVE as POSITIVE
+from sb3_softrl.common.rules import Rule as Rule
+from sb3_softrl.common.rules import integer as integer
+from sb3_softrl.common.rules import number as number
+from sb3_softrl.common.rules import optional as optional
+from sb3_softrl.common.rules import schedulable as schedulable
 
 
 def one_of(*choices: str) -> Rule:
@@ -90,13 +58,6 @@ def check_net_arch(net_arch: Any) -> None:
 def policy_arguments(name: str, value: dict[str, Any]) -> dict[str, Any]:
     check_net_arch(value.get("net_arch"))
     return value
-
-
-FINITE = number("a finite number", math.isfinite)
-POSITIVE = number("a positive number", lambda x: 0 < x < math.inf)
-NON_NEGATIVE = number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
-FRACTION = number("between 0 and 1", lambda x: 0 <= x <= 1)
-GRADIENT_NORM = number("a positive number, or inf for no clipping", lambda x: x > 0)
 
 
 def check_verbose(value: Any) -> int:
