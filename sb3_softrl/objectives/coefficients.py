@@ -1,4 +1,4 @@
-"""The rules that steer β towards a KL, and τ towards an entropy."""
+"""The rules that steer β towards a KL, and τ towards an entropy or a KL from the prior."""
 
 import math
 import warnings
@@ -24,3 +24,17 @@ def adapt_temperature(temperature: float, log_change: float) -> float:
             stacklevel=2,
         )
     return bounded
+
+
+def adapt_temperature_to_kl(temperature: float, kl: float, last_kl: float, target: float, grip: float = 1.0) -> float:
+    """Raise τ if ``KL(π‖prior)`` is above its target or growing, and lower it if it is below or shrinking.
+
+    This is proportional-integral control of log τ. The policy lags behind τ, so the integral alone would oscillate.
+
+    :param grip: The spread of ``τ·log(π/prior)`` over that of the score, which is 1 at the optimum. If it is small, τ
+        is not what holds the policy back, so τ falls slowly.
+    """
+    error, last_error = (min(max(value / target - 1, -1.0), 2.0) for value in (kl, last_kl))
+    gain = 0.05 if error > 0 else 0.05 * min(2 * grip, 1.0)
+    steered = temperature * math.exp(gain * error + 0.5 * (error - last_error))
+    return min(max(steered, MIN_TEMPERATURE), MAX_TEMPERATURE)

@@ -55,3 +55,9 @@ def test_the_soft_value_has_the_policy_as_its_gradient():
 def test_the_two_rules():
     assert [objectives.adapt_kl_coef(3.0, kl, target=0.01) for kl in (0.016, 0.014, 0.007, 0.006)] == [6, 3, 3, 1.5]
     assert [objectives.adapt_temperature(2.0, x) for x in (-0.5, 7)] == pytest.approx(2 * np.exp([-0.5, 1]))
+
+
+def test_the_temperature_follows_the_kl_and_its_trend_and_falls_slowly_without_grip():
+    cases = [(2, 2, 0), (1, 1, 1), (0.5, 0.5, 1), (1, 0.8, 1), (0.5, 0.5, 0.1), (99, 99, 1)]
+    steered = [objectives.adapt_temperature_to_kl(1.0, kl, last, 1.0, grip) for kl, last, grip in cases]
+    assert np.log(steered) == pytest.approx([0.05, 0, -0.025, 0.1, -0.005, 0.1])

@@ -1,0 +1,225 @@
+"""Tiny models with random weights, and a tokenizer of a few words."""
+
+import pickle
+from collections import Counter
+from itertools import product
+
+import numpy as np
+import peft
+import pytest
+import torch as th
+import transformers
+from numpy.testing import assert_allclose
+from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from sb3_softrl.finetune import Completion, FineTuner, LanguageModel
+
+START, END, A, B, C = range(5)
+PROMPTS = ["a", "b c a b", "c c"]
+IDS = {"vocab_size": 5, "bos_token_id": START, "eos_token_id": END}
+TEMPLATE = "<s>{% for m in messages %} {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %} c{% endif %}"
+
+
+def tokenizer(template="$A"):
+    words = Tokenizer(models.WordLevel({"<s>": START, "</s>": END, "▁a": A, "▁b": B, "▁c": C}, unk_token="<s>"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    words.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", START), ("</s>", END)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="</s>")
+
+
+def model(kind):
+    th.manual_seed(0)
+    if kind == "gpt2":
+        config = transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2, n_positions=12, initializer_range=0.3, **IDS)
+        return transformers.GPT2LMHeadModel(config)
+    if kind == "llama":
+        size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(initializer_range=0.3, **size, **IDS))
+    if kind == "mamba":  # It takes no positions.
+        config = transformers.MambaConfig(
+            hidden_size=8, num_hidden_layers=1, state_size=2, initializer_range=0.3, **IDS
+        )
+        return transformers.MambaForCausalLM(config)
+    size = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=START, **size, **IDS))
+
+
+def sampler(kind, **settings):
+    template = {"llama": "<s> $A", "t5": "$A </s>"}.get(kind, "$A")
+    return LanguageModel(model(kind), tokenizer(template), **{"max_new_tokens": 3} | settings)
+
+
+def completions(*rows):
+    return [Completion("", row) for row in rows]
+
+
+def direct(lm, prompt_ids, tokens):
+    """Each token's log-probability, from the bare model on one row without padding."""
+    if lm.model.config.is_encoder_decoder:
+        logits = lm.model.eval()(th.tensor([prompt_ids]), labels=th.tensor([tokens])).logits[0]
+    else:
+        logits = lm.model.eval()(th.tensor([[*prompt_ids, *tokens]])).logits[0, len(prompt_ids) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(tokens)), tokens].detach()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "t5"])
+def test_log_prob_matches_the_frequencies_that_sample_draws(kind):
+    lm, draws = sampler(kind), 3000
+    # None of these may have a say, nor may dropout: the model is in training mode.
+    lm.model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=5.0, min_length=9)
+    every = [(*row, END)[:3] for size in range(4) for row in product([START, A, B, C], repeat=size)]
+    drawn = lm.sample(PROMPTS * draws)
+    for index, prompt in enumerate(PROMPTS):
+        p = lm.log_prob([prompt] * len(every), completions(*every)).detach().double().sum(1).exp().numpy()
+        assert p.sum() == pytest.approx(1, abs=1e-5)
+        counter = Counter(completion.tokens for completion in drawn[index :: len(PROMPTS)])
+        counts, common = np.array([counter[row] for row in every]), p * draws >= 5
+        assert counts.sum() == draws and common.sum() > 10
+        pooled = [[*values[common], values[~common].sum() + 1e-9] for values in (counts, draws * p / p.sum())]
+        assert chisquare(*pooled).pvalue > 0.001
+    assert lm.model.training
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "t5"])
+def test_log_prob_is_the_models_own_whatever_else_is_in_the_batch(kind):
+    lm, rows = sampler(kind), [(A, START, B), (END,), (C, END)]
+    for prompt, row, log_probs in zip(PROMPTS, rows, lm.log_prob(PROMPTS, completions(*rows)).detach(), strict=True):
+        assert_allclose(log_probs[: len(row)], direct(lm, lm.tokenizer.encode(prompt), row), atol=1e-5)
+        assert_allclose(log_probs[: len(row)], lm.log_prob([prompt], completions(row))[0].detach(), atol=1e-5)
+        assert not log_probs[len(row) :].any()
+
+
+def test_a_certain_token_still_counts_towards_the_length():
+    lm = sampler("llama")
+    lm.model.lm_head.weight.data *= 1e6
+    drawn = lm.sample(PROMPTS)
+    assert lm.log_prob(PROMPTS, drawn).abs().max() < 1e-20
+    assert (lm.log_prob(PROMPTS, drawn) != 0).sum(1).tolist() == [len(one.tokens) for one in drawn]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_a_completion_stops_at_the_first_end_token_and_reads_as_text(kind):
+    bare = model(kind)
+    bare.generation_config.eos_token_id = [C]
+    drawn = LanguageModel(bare, tokenizer(), max_new_tokens=3).sample(["a b"] * 300)
+    assert {one.tokens[-1] for one in drawn if one.ended} == {END, C}
+    for one in drawn:
+        assert not {END, C} & set(one.tokens[:-1]) and (one.ended or len(one.tokens) == 3)
+        text = "".join({A: " a", B: " b"}.get(token, "") for token in one.tokens)
+        assert one == (text if kind == "gpt2" else text.lstrip())
+    copy = pickle.loads(pickle.dumps(drawn[0]))
+    assert (copy, copy.tokens, copy.ended) == (drawn[0], drawn[0].tokens, drawn[0].ended)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt", "settings", "ids"),
+    [
+        ("gpt2", "", {}, [START]),
+        ("gpt2", "a a b c", {"max_prompt_tokens": 2}, [B, C]),
+        ("llama", "a a b c", {"max_prompt_tokens": 3}, [START, B, C]),
+        ("t5", "a b c c", {"max_prompt_tokens": 3}, [A, B, END]),
+        ("llama", [{"role": "user", "content": "a b"}], {}, [START, A, B, END, C]),
+    ],
+    ids=["empty", "keeps the end", "keeps the start token", "keeps the start and the end token", "chat"],
+)
+def test_what_the_model_is_given_for_a_prompt(kind, prompt, settings, ids):
+    lm = sampler(kind, **settings)
+    lm.tokenizer.chat_template = TEMPLATE
+    assert_allclose(lm.log_prob([prompt], completions((A, B)))[0].detach(), direct(lm, ids, (A, B)), atol=1e-5)
+
+
+def test_a_prompt_that_does_not_fit_is_cut_with_a_warning():
+    lm = sampler("gpt2")
+    with pytest.warns(UserWarning, match="cut to the 9 tokens"):
+        log_probs = lm.log_prob(["a " * 30 + "b"], completions((A, B, C)))
+    assert_allclose(log_probs[0].detach(), direct(lm, [A] * 8 + [B], (A, B, C)), atol=1e-5)
+
+
+def count_b(prompts, texts):
+    return [text.count("b") for text in texts]
+
+
+def tuner(lm, **settings):
+    return FineTuner(lm, count_b, temperature=0.2, learning_rate=0.03, batch_size=3, seed=0, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto"), [("gpt2", transformers.AutoModelForCausalLM), ("t5", transformers.AutoModelForSeq2SeqLM)]
+)
+def test_it_learns_and_saves_for_from_pretrained(kind, auto, tmp_path):
+    lm = sampler(kind)
+    run = tuner(lm, micro_batch_size=16)
+    before = run.evaluate(PROMPTS * 4)["score"]
+    assert run.learn(PROMPTS, 15, progress_bar=False).evaluate(PROMPTS * 4)["score"] > before + 1
+
+    lm.save_pretrained(tmp_path)
+    again = LanguageModel(
+        auto.from_pretrained(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path), max_new_tokens=3
+    )
+    drawn = lm.sample(PROMPTS)
+    assert_allclose(again.log_prob(PROMPTS, drawn).detach(), lm.log_prob(PROMPTS, drawn).detach(), atol=1e-5)
+
+
+def with_adapter(kind):
+    config = peft.LoraConfig(
+        r=2,
+        lora_dropout=0.5,
+        init_lora_weights=False,
+        task_type="SEQ_2_SEQ_LM" if kind == "t5" else "CAUSAL_LM",
+        modules_to_save=["lm_head"] if kind == "llama" else None,
+    )
+    bare = sampler(kind)
+    return LanguageModel(peft.get_peft_model(bare.model, config), bare.tokenizer, max_new_tokens=3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_with_an_adapter_the_prior_is_the_same_weights_with_it_off(kind, tmp_path):
+    lm, bare = with_adapter(kind), sampler(kind)
+    frozen = {weight for weight in lm.parameters() if not weight.requires_grad}
+    run = tuner(lm).learn(PROMPTS, 3, progress_bar=False)
+    assert frozen == {weight for weight in lm.parameters() if not weight.requires_grad}
+    assert frozen == set(run.prior.parameters()) & set(lm.parameters())
+    assert sum(map(th.numel, frozen)) == sum(map(th.numel, bare.parameters()))
+    drawn = lm.sample(PROMPTS)
+    tuned = lm.log_prob(PROMPTS, drawn).detach()
+    assert_allclose(run.prior.log_prob(PROMPTS, drawn), bare.log_prob(PROMPTS, drawn).detach(), atol=1e-6)
+    assert (tuned - run.prior.log_prob(PROMPTS, drawn)).abs().max() > 0.05
+
+    lm.save_pretrained(tmp_path)
+    again = LanguageModel(peft.PeftModel.from_pretrained(bare.model, tmp_path), bare.tokenizer, max_new_tokens=3)
+    assert_allclose(again.log_prob(PROMPTS, drawn).detach(), tuned, atol=1e-5)
+
+
+@pytest.mark.parametrize("build", [lambda: sampler("gpt2"), lambda: with_adapter("llama")], ids=["tied", "adapter"])
+def test_resuming_is_bit_exact(build, tmp_path):
+    whole = tuner(build(), n_epochs=2).learn(PROMPTS, 2, progress_bar=False)
+    whole.save(tmp_path)
+    resumed = tuner(build(), n_epochs=2).load(tmp_path)
+    for run in (whole, resumed):
+        run.learn(PROMPTS, 2, progress_bar=False)
+    assert all(map(th.equal, whole.sampler.parameters(), resumed.sampler.parameters()))
+
+
+def with_virtual_tokens():
+    return peft.get_peft_model(model("gpt2"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: LanguageModel("gpt2", tokenizer()), "model must come from AutoModelForCausalLM .* got a str"),
+        (lambda: LanguageModel(model("gpt2").transformer, tokenizer()), "got a GPT2Model"),
+        (lambda: LanguageModel(model("gpt2"), "gpt2"), "tokenizer must come from AutoTokenizer"),
+        (lambda: LanguageModel(with_virtual_tokens(), tokenizer()), "use one such as LoRA"),
+        (lambda: sampler("gpt2", max_new_tokens=11), "max_new_tokens must be at most 10"),
+        (lambda: sampler("gpt2").sample("a b"), "must be a list of prompts"),
+        (lambda: sampler("gpt2").sample([{"prompt": "a"}]), "a string or a list of messages, got {'prompt'"),
+        (lambda: sampler("gpt2").sample([[{"role": "user", "content": "a"}]]), "no chat template"),
+        (lambda: sampler("gpt2").log_prob(["a"], ["b"]), "outputs must be what sample drew"),
+        (lambda: FineTuner(model("gpt2"), count_b), "Wrap a model from transformers in LanguageModel"),
+    ],
+)
+def test_a_bad_argument_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
