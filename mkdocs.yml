@@ -48,6 +48,7 @@ nav:
       - reliability.md
       - deployment.md
       - own_algorithm.md
+      - finetune.md
   - Experiments:
       - cli.md
       - configs.md

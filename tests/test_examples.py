@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from functools import cache
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -33,17 +34,36 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_speller_learns_from_edit_distances_and_faster_with_a_baseline():
+def test_the_speller_learns_from_edit_distances_and_faster_with_reused_samples():
     script = example("edit_distance")
     assert script["edit_distance"]("kitten", "sitting") == 3
-    curves = script["main"](steps=100, seeds=1)
-    start, plain, centred = (
-        curves["mean"][0, :10].mean(),
-        curves["none"][0, -10:].mean(),
-        curves["mean"][0, -10:].mean(),
-    )
-    assert centred < plain < 0.75 * start
+    curves = script["main"](steps=60, seeds=1)
+    assert curves[4][0, -10:].mean() < curves[1][0, -10:].mean() < 0.75 * curves[1][0, 0]
     assert_drawn("edit_distance")
+
+
+@pytest.mark.slow
+def test_the_driver_finds_the_shortest_tour():
+    script = example("tour")
+    tour, towns = script["main"](), script["TOWNS"]
+    distances = np.linalg.norm(towns[:, None] - towns, axis=2).tolist()
+
+    @cache
+    def shortest_way_home(town, left):
+        ways = (distances[town][other] + shortest_way_home(other, left - {other}) for other in left)
+        return min(ways, default=distances[town][0])
+
+    assert sorted(tour) == list(range(len(towns)))
+    assert script["length"](tour) == pytest.approx(shortest_way_home(0, frozenset(range(1, len(towns)))))
+    assert_drawn("tour")
+
+
+@pytest.mark.slow
+def test_distilgpt2_turns_positive():
+    before, after = example("positive_text")["main"](steps=15)
+    assert before["prior_kl"] == 0 < after["prior_kl"]
+    assert after["score"] > before["score"] + 0.1
+    assert Path("positive_gpt2/model.safetensors").exists()
 
 
 def test_every_gradient_estimator_is_unbiased_and_reuse_degrades():

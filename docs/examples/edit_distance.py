@@ -1,16 +1,16 @@
 """Teach a GRU to drop repeated letters ("abbca" → "abca"), from nothing but the edit distance of its guesses."""
 
-from itertools import groupby
+from itertools import groupby, product
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from torch import nn
 
-from sb3_softrl.estimators import score_function_loss
+from sb3_softrl.finetune import FineTuner
 
-LETTERS, LENGTH = 3, 5
-END = LETTERS
+LETTERS, LENGTH, END = 3, 5, 3
+WORDS = torch.tensor(list(product(range(LETTERS), repeat=LENGTH)))
 
 
 def edit_distance(a, b):
@@ -22,60 +22,48 @@ def edit_distance(a, b):
     return row[-1]
 
 
-def score(word, guess):
-    return -edit_distance([letter for letter in guess if letter != END], [letter for letter, _ in groupby(word)])
+def score(words, guesses):
+    pairs = zip(words.tolist(), guesses.tolist(), strict=True)
+    return [-edit_distance([x for x in guess if x != END], [x for x, _ in groupby(word)]) for word, guess in pairs]
 
 
 class Speller(nn.Module):
-    def __init__(self, width=48):
+    def __init__(self):
         super().__init__()
-        self.embedding = nn.Embedding(LETTERS + 1, 16)
-        self.encoder = nn.GRU(16, width, batch_first=True)
-        self.decoder = nn.GRUCell(16, width)
-        self.head = nn.Linear(width, LETTERS + 1)
+        self.embedding, self.head = nn.Embedding(LETTERS + 1, 16), nn.Linear(48, LETTERS + 1)
+        self.encoder, self.decoder = nn.GRU(16, 48, batch_first=True), nn.GRUCell(16, 48)
 
-    def forward(self, words, n_samples):
-        """Guesses padded with END, (words, n_samples, LENGTH), and their log-probabilities, (words, n_samples)."""
-        state = self.encoder(self.embedding(words.flip(1)))[1][0].repeat_interleave(n_samples, dim=0)
-        token, ended = torch.full((len(state),), END), torch.zeros(len(state), dtype=torch.bool)
-        tokens, log_probs = [], 0
-        for _ in range(LENGTH):
-            state = self.decoder(self.embedding(token), state)
+    def spell(self, words, guesses=None):
+        """Each letter of the guesses, drawn if none are given, with its log-probability. END pads a guess."""
+        state = self.encoder(self.embedding(words.flip(1)))[1][0]
+        letter, ended = torch.full((len(words),), END), torch.zeros(len(words), dtype=torch.bool)
+        for t in range(LENGTH):
+            state = self.decoder(self.embedding(letter), state)
             distribution = torch.distributions.Categorical(logits=self.head(state))
-            token = distribution.sample().masked_fill(ended, END)
-            log_probs = log_probs + distribution.log_prob(token).masked_fill(ended, 0)
-            ended = token == END
-            tokens.append(token)
-        return torch.stack(tokens, dim=1).view(len(words), n_samples, LENGTH), log_probs.view(len(words), n_samples)
+            letter = distribution.sample().masked_fill(ended, END) if guesses is None else guesses[:, t]
+            yield letter, distribution.log_prob(letter).masked_fill(ended, 0)
+            ended = letter == END
+
+    def sample(self, words):
+        return torch.stack([letter for letter, _ in self.spell(words)], dim=1)
+
+    def log_prob(self, words, guesses):
+        return torch.stack([log_prob for _, log_prob in self.spell(words, guesses)], dim=1)
 
 
-def train(baseline, steps, seed):
-    """The mean edit distance of each batch."""
+def train(n_epochs, steps, seed):
     torch.manual_seed(seed)
-    model = Speller()
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    distances = []
-    for _ in range(steps):
-        words = torch.randint(LETTERS, (32, LENGTH))
-        guesses, log_probs = model(words, n_samples=8)
-        scores = [
-            [score(w, guess) for guess in group] for w, group in zip(words.tolist(), guesses.tolist(), strict=True)
-        ]
-        optimizer.zero_grad()
-        score_function_loss(log_probs, scores, baseline).backward()
-        optimizer.step()
-        distances.append(-np.mean(scores))
-    return distances
+    tuner = FineTuner(Speller(), score, temperature=0, learning_rate=3e-3, batch_size=32, n_epochs=n_epochs, seed=seed)
+    return [-log["train/score"] for log in tuner.learn(WORDS, steps).history]
 
 
-def main(steps=400, seeds=3, picture="edit_distance.png"):
-    curves = {name: np.array([train(name, steps, seed) for seed in range(seeds)]) for name in ("none", "mean")}
+def main(steps=200, seeds=3, picture="edit_distance.png"):
+    curves = {n_epochs: np.array([train(n_epochs, steps, seed) for seed in range(seeds)]) for n_epochs in (1, 4)}
     figure, ax = plt.subplots(figsize=(6, 3.2), layout="constrained")
-    for color, (name, runs) in zip(("C1", "C0"), curves.items(), strict=True):
-        print(f'baseline="{name}": first batch {runs[:, 0].round(2)}, last 20 {runs[:, -20:].mean(axis=1).round(2)}')
-        smooth = runs.reshape(seeds, -1, 10).mean(axis=2)
-        ax.plot(np.arange(5, steps, 10), smooth.T, color=color)[0].set_label(f'baseline="{name}"')
-    ax.set(xlabel="gradient steps", ylabel="mean edit distance", ylim=(0, None))
+    for color, (n_epochs, runs) in zip(("C1", "C0"), curves.items(), strict=True):
+        print(f"n_epochs={n_epochs}: first batch {runs[:, 0].round(2)}, last 20 {runs[:, -20:].mean(axis=1).round(2)}")
+        ax.plot(runs.T, color=color, linewidth=0.7)[0].set_label(f"n_epochs={n_epochs}")
+    ax.set(xlabel="calls to the score", ylabel="mean edit distance", ylim=(0, None))
     ax.legend()
     figure.savefig(picture)
     return curves
