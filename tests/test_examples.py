@@ -62,7 +62,7 @@ def test_the_driver_finds_the_shortest_tour():
 def test_distilgpt2_turns_positive():
     before, after = example("positive_text")["main"](steps=15)
     assert before["prior_kl"] == 0 < after["prior_kl"]
-    assert after["score"] > before["score"] + 0.1
+    assert after["score"] > before["score"] + 2
     assert Path("positive_gpt2/model.safetensors").exists()
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from sb3_softrl.finetune import FineTuner, LanguageModel
 
 MODEL, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SETTINGS = {"temperature": 0.05, "learning_rate": "lin_1e-4", "group_size": 4, "batch_size": 4, "seed": 0}
+SETTINGS = {"temperature": 0.5, "learning_rate": "lin_6e-5", "group_size": 4, "batch_size": 4, "seed": 0}
 
 THINGS = ["movie", "book", "meal", "hotel", "concert", "game", "trip", "show", "album", "class", "meeting", "phone"]
 OPENINGS = [
@@ -28,9 +28,10 @@ def load_score():
 
     @torch.no_grad()
     def score(prompts, completions):
-        """The probability that the whole text is positive."""
+        """The log-odds that the whole text is positive."""
         texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        return judge(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(dim=1)[:, 1]
+        negative, positive = judge(**tokenizer(texts, padding=True, return_tensors="pt")).logits.T
+        return positive - negative
 
     return score
 

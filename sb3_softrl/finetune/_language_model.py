@@ -9,6 +9,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
+from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.rules import integer, optional
 from sb3_softrl.finetune._extras import import_extra
 from sb3_softrl.finetune._samplers import without_dropout
@@ -30,6 +31,17 @@ class Completion(str):
         completion = super().__new__(cls, text)
         completion.tokens, completion.ended = tuple(tokens), ended
         return completion
+
+
+def _choose(logits: th.Tensor) -> th.Tensor:
+    """A draw from each row's softmax, from (n, V) to (n, 1)."""
+    probabilities = logits.float().softmax(dim=-1)
+    require_finite("sum of the next token's probabilities", probabilities.sum().item())
+    if logits.device.type != "cpu":
+        return probabilities.multinomial(1)
+    # multinomial draws V random numbers a row, which is slow on a CPU. The inverse CDF draws one.
+    cdf = probabilities.cumsum(dim=-1, dtype=th.float64)
+    return th.searchsorted(cdf, (1 - th.rand_like(cdf[:, :1])) * cdf[:, -1:])
 
 
 class LanguageModel(nn.Module):
@@ -122,7 +134,7 @@ class LanguageModel(nn.Module):
             past = {self._cache: result.get(self._cache)}
             if not self._causal:
                 past["encoder_outputs"] = (result.encoder_last_hidden_state,)
-            drawn = th.cat([drawn, result.logits[:, -1].float().softmax(dim=-1).multinomial(1).to(ids)], dim=1)
+            drawn = th.cat([drawn, _choose(result.logits[:, -1]).to(ids)], dim=1)
         return drawn
 
     def _run(self, ids: th.Tensor, mask: th.Tensor, drawn: th.Tensor, keep: int, **kwargs: Any) -> Any:
@@ -134,8 +146,8 @@ class LanguageModel(nn.Module):
         ids, mask = th.cat([ids, drawn], dim=1), th.cat([mask, th.ones_like(drawn)], dim=1)
         if "position_ids" in self._arguments:  # They count from a prompt's own first token, not from its padding.
             kwargs |= {"attention_mask": mask, "position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)[:, fresh]}
-        if "logits_to_keep" in self._arguments:
-            kwargs["logits_to_keep"] = keep
+        if "logits_to_keep" in self._arguments:  # A count would slice, and a frozen head is slow on a strided input.
+            kwargs["logits_to_keep"] = th.arange(-keep, 0, device=ids.device)
         return self.model(input_ids=ids[:, fresh], **kwargs)
 
     def _encode(self, inputs: Sequence[Prompt]) -> list[list[int]]:

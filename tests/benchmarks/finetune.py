@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -21,7 +22,7 @@ from sb3_softrl.finetune import FineTuner, LanguageModel
 
 ROOT = Path(__file__).parents[2]
 JOB = runpy.run_path(str(ROOT / "docs/examples/positive_text.py"))
-STEPS, FEW_STEPS, TEMPERATURES = 50, 12, (0.2, 0.05, 0.02, 0.0)
+STEPS, FEW_STEPS, TEMPERATURES = 50, 12, (4.0, 1.5, 0.5, 0.0)
 
 
 def held_out(sampler, score):
@@ -36,7 +37,7 @@ def held_out(sampler, score):
     figures = FineTuner(sampler, recording, prior=JOB["load_sampler"](), seed=1000).evaluate(JOB["HELD_OUT"])
     tokens = [token for _, completion in texts for token in completion.tokens]
     return figures | {
-        "positive": float(np.mean(np.array(scores) > 0.5)),
+        "positive": float(np.mean(np.array(scores) > 0)),
         "distinct": len(set(tokens)) / len(tokens),
         "texts": [prompt + completion for prompt, completion in texts[::64]],
     }
@@ -81,7 +82,7 @@ def plot(runs, picture):
         (line,) = ax.plot(*curve.reshape(-1, 10, 2).mean(axis=1).T, ".-", label=name)
         ax.plot(run["prior_kl"], run["score"], "*", color=line.get_color(), markersize=13)
     ax.plot(runs["start"]["prior_kl"], runs["start"]["score"], "k*", markersize=13, label="held-out prompts")
-    ax.set(xlabel="KL from distilgpt2, nats per completion", ylabel="score")
+    ax.set(xlabel="KL from distilgpt2, nats per completion", ylabel="score: log-odds of positive")
     ax.legend()
     figure.savefig(picture)
 
@@ -89,7 +90,7 @@ def plot(runs, picture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl", help="a Python that has trl and this package")
-    parser.add_argument("--seeds", type=int, default=3, help="for the two comparisons")
+    parser.add_argument("--seeds", type=int, default=3, help="for the comparison with TRL")
     parser.add_argument("--folder", type=Path, default=ROOT / "logs/finetune")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -107,13 +108,13 @@ def main():
     def compare(seed):
         if options.trl and f"TRL, seed {seed}" not in runs:
             keep(beside_trl(score, options.trl, seed))
-        for n_epochs in (1, 4):
-            run(f"{FEW_STEPS} steps, n_epochs={n_epochs}, seed {seed}", steps=FEW_STEPS, n_epochs=n_epochs, seed=seed)
 
     compare(0)
     if "FineTuner, seed 0" in runs:  # The same run.
         keep({f"τ = {JOB['SETTINGS']['temperature']:g}": runs["FineTuner, seed 0"]})
     run("start", steps=0)
+    for rate, n_epochs in product((1e-5, JOB["SETTINGS"]["learning_rate"]), (1, 4)):
+        run(f"{FEW_STEPS} steps at {rate}, n_epochs={n_epochs}", steps=FEW_STEPS, learning_rate=rate, n_epochs=n_epochs)
     for temperature in TEMPERATURES:
         run(f"τ = {temperature:g}", temperature=temperature)
     plot(runs, options.folder / "positive_text.png")
@@ -123,7 +124,7 @@ def main():
     print("| run | positive | score | KL | distinct tokens | CPU s per step |\n|---|--:|--:|--:|--:|--:|")
     for name, one in sorted(runs.items()):
         print(
-            f"| {name} | {one['positive']:.1%} | {one['score']:.3f} | {one['prior_kl']:.1f} | {one['distinct']:.0%} "
+            f"| {name} | {one['positive']:.1%} | {one['score']:.2f} | {one['prior_kl']:.1f} | {one['distinct']:.0%} "
             f"| {np.median(one['seconds'] or [0]):.1f} |"
         )
     for name in ("start", *(f"τ = {temperature:g}" for temperature in TEMPERATURES)):
