@@ -6,9 +6,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_softrl.base import SoftOnPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.diagnostics import change_since
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable, is_schedule
@@ -53,7 +53,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable = 3e-4,
         n_steps: int = 2048,
         batch_size: int = 64,

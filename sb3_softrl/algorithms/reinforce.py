@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.base import Rollout, SoftOnPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, one_of, schedulable
 from sb3_softrl.common.observations import map_arrays
@@ -64,7 +64,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable | None = None,
         n_steps: int = 400,
         gamma: float = 0.99,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.common.arguments import FRACTION, integer, number
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.estimators.returns import tree_backup
@@ -54,7 +54,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[DQNPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable | None = None,
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,

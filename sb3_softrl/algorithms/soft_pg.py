@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable
@@ -59,7 +60,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable | None = None,
         n_steps: int = 128,
         gamma: float = 0.99,

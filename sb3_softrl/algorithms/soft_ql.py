@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.observations import Observations, arrays_of
@@ -95,7 +95,7 @@ class SoftQL(SoftOffPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[MixturePolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable = 1e-3,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,

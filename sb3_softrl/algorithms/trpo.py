@@ -9,9 +9,9 @@ import torch as th
 from scipy.sparse.linalg import LinearOperator, cg
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.diagnostics import Change, change_since
 from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
 from sb3_softrl.common.errors import require_finite
@@ -53,7 +53,7 @@ class TRPO(SoftOnPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         learning_rate: Schedulable = 1e-3,
         n_steps: int = 2048,
         batch_size: int = 128,

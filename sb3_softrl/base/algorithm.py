@@ -36,10 +36,12 @@ from sb3_softrl.common.observations import (
 )
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
-from sb3_softrl.common.spaces import check_spaces
+from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
 from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.experience.logged import SpacesOf
 from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
 from sb3_softrl.experience.vector_env import as_vec_env
@@ -55,6 +57,8 @@ from sb3_softrl.storage.saving import save_model
 
 EngineT = TypeVar("EngineT", bound=Engine)
 SelfT = TypeVar("SelfT", bound="SoftAlgorithm")
+# A dataset gives a model its spaces, and no env.
+EnvArgument = GymEnv | Dataset | str | None
 
 # Action bounds beyond this stand for no bound at all.
 _LARGE_BOUND = 1e18
@@ -98,6 +102,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     # A class that adapts τ takes this as an argument.
     target_entropy: float | None = None
+    # `learn_offline` sets it: see `Prior.cutoff`.
+    _prior_cutoff = 0.0
 
     temperature: Schedulable
     engine: str
@@ -110,7 +116,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     def __init__(
         self,
         *,
-        env: GymEnv | str | None,
+        env: EnvArgument,
         policy_kwargs: dict[str, Any] | None,
         verbose: int,
         temperature: Schedulable,
@@ -122,8 +128,9 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     ) -> None:
         """``settings`` are further arguments to keep as attributes, and ``kwargs`` are for SB3's class."""
         verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
+        has_env = not isinstance(env, Dataset)
         if env is not None:
-            env = as_vec_env(maybe_make_env(env, verbose))
+            env = as_vec_env(maybe_make_env(SpacesOf(env) if isinstance(env, Dataset) else env, verbose))
             if isinstance(env, gym.Env | VecEnv):
                 check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
         settings |= {"temperature": temperature, "engine": engine, "autoscale": autoscale}
@@ -137,6 +144,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 )
         super().__init__(env=env, policy_kwargs=copy_kwargs("policy_kwargs", policy_kwargs), verbose=verbose, **kwargs)
         vars(self).update(own | settings)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
+        if not has_env:
+            self.env = None
         self.prior = prior
         self._adapted_temperature: float | None = None
         self._trained_with_masks = False
@@ -155,6 +164,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         owned = frozen_copy(prior, self.device) if isinstance(prior, BaseAlgorithm) else copy.deepcopy(prior)
         if hasattr(self, "_prior"):
             self._prior = self._build_prior(owned)
+            self._prior.cutoff = 0.0
+        vars(self).pop("_prior_cutoff", None)
         vars(self)["prior"] = owned
 
     def _warn_once(self, *messages: str) -> None:
@@ -252,6 +263,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         prior: Prior
         if isinstance(argument, BaseAlgorithm):
             prior = ModelPrior(self._mask_parts, PriorModel(argument, self))
+            prior.cutoff = self._prior_cutoff
         elif callable(argument):
             prior = FunctionPrior(self._mask_parts, PriorFunction(argument, self))
         else:
@@ -324,6 +336,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Train on ``env`` from now on. It must have the same spaces and number of envs."""
+        if isinstance(env, Dataset):
+            raise TypeError("env must be an environment; pass a Dataset to imitate() or learn_offline()")
         env = as_vec_env(env)
         n_envs = env.num_envs if isinstance(env, VecEnv) else 1
         if n_envs != self.n_envs:
@@ -332,6 +346,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 f"to change the number, use {type(self).__name__}.load(path, env)"
             )
         self._normalizer.keep(self._vec_normalize_env)
+        if same_observations(self.observation_space, env.observation_space):
+            self.observation_space = env.observation_space
         super().set_env(env, force_reset)
         self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env))
 
@@ -383,9 +399,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         given = self.temperature  # This runs at every step, so a plain number takes a short cut.
         return given if type(given) is float and 0 <= given < math.inf else self.scheduled_value("temperature", 0)
 
-    def _update_learning_rate(self, optimizers: Any) -> None:
+    def _update_learning_rate(self, optimizers: Any, whole: bool = False) -> None:
+        """``whole`` lets the default rate run out with this call, however short it is."""
         progress = self._current_progress_remaining
-        if self.learning_rate is None:
+        if self.learning_rate is None and not whole:
             progress = max(0.0, 1 - self.num_timesteps / max(self._total_timesteps, _SHORTEST_DECAY))
         rate = self.lr_schedule(progress)
         if not 0 <= rate < np.inf:
@@ -401,7 +418,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     def _learning(self, total_timesteps: float, log_interval: int | None) -> Iterator[tuple[Any, Any]]:
         """Around the loop of ``learn``, which runs on the model's own generators. Yields the two checked arguments."""
         if self.env is None:
-            raise ValueError("The model has no env to learn on: pass env= to load(), or call set_env()")
+            raise ValueError(
+                "The model has no env to learn on: pass env= to load(), or call set_env(). To learn from a dataset, "
+                f"call {'imitate' if hasattr(self, 'imitate') else 'learn_offline'}(dataset)."
+            )
         budget = rules.number("a number of at least 0", lambda x: x >= 0)("total_timesteps", total_timesteps)
         interval = rules.optional(rules.integer(1))("log_interval", log_interval)
         try:
@@ -483,6 +503,9 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             self._symptoms.check_exploration(self, scaler.statistics, exploration)
         return changed
 
+    def _after_rescaling(self) -> None:
+        """Autoscale has changed what the networks compute."""
+
     @abstractmethod
     def _exploration(self) -> Exploration | None:
         """Of the policy in its latest steps, if it has taken any."""
@@ -520,7 +543,11 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         return (actions if batched else actions.squeeze(axis=0)), state
 
     def action_distribution(self, observation: Any, action_masks: Any = None) -> th.distributions.Distribution:
-        """π(·|observation), whose event is one whole action. Discrete choices count from 0, whatever the ``start``."""
+        """π(·|observation), whose event is one whole action. Discrete choices count from 0, whatever the ``start``.
+
+        It leaves out SoftDQN's ε and the clipping of Box actions. ``Dataset.collect`` and ``evaluate_offline`` use the
+        probability of what is really played.
+        """
         observations, masks, batched = self._read_query(observation, action_masks)
         family, params = self._action_params(observations, masks)
         return as_distribution(
@@ -528,7 +555,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         )
 
     def action_probabilities(self, observation: Any, action_masks: Any = None) -> np.ndarray:
-        """π(·|observation) for Discrete actions: (n_actions,), or (n, n_actions) for a batch."""
+        """π(·|observation) for Discrete actions: (n_actions,), or (n, n_actions) for a batch.
+
+        It leaves out SoftDQN's ε. ``Dataset.collect`` records the probability of what is really played.
+        """
         if not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(
                 f"action_probabilities needs Discrete actions, got {self.action_space}; use action_distribution"
@@ -626,7 +656,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     def load(
         cls: type[SelfT],
         path: PathOrFile,
-        env: GymEnv | str | None = None,
+        env: EnvArgument = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
@@ -651,6 +681,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             print("== CURRENT SYSTEM INFO ==")
             get_system_info()
             print("== SAVED MODEL SYSTEM INFO ==", (archive.read("system_info.txt") or b"").decode(), sep="\n")
+        env = None if isinstance(env, Dataset) else env
         return load_model(cls, archive, env, device, custom_objects or {}, force_reset, safe, kwargs)
 
     def set_parameters(

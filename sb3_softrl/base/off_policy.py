@@ -14,23 +14,29 @@ from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
-from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
+from sb3_softrl.base.fitting import fitting
+from sb3_softrl.base.offline_learning import check_result, hold_to_logs, learn_offline
+from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer, train_frequency
 from sb3_softrl.common.atomic import open_for_saving
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, select_rows
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import QEngine, checked
 from sb3_softrl.engines.selection import q_engine
 from sb3_softrl.estimators.soft_maximum import soft_logits, soft_maximum
 from sb3_softrl.experience import replay
+from sb3_softrl.experience.logged import require_dataset
 from sb3_softrl.experience.replay import ReplayBatch, Transitions
 from sb3_softrl.experience.replay_masks import keep_masks, plain_class, write_masks
 from sb3_softrl.experience.rollout_buffers import widen_actions
@@ -71,6 +77,8 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     _action_spaces: ClassVar[tuple[type, ...]] = (spaces.Discrete,)
     _default_rate = 2e-3
     _value_span = 100.0
+    # Whether the loss depends on the env's rewards.
+    _reads_rewards: ClassVar[bool] = True
     _rules = SoftAlgorithm._rules | {
         "batch_size": integer(1),
         "buffer_size": integer(1),
@@ -92,11 +100,15 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     train_freq: Any
     target_update_interval: int
     max_grad_norm: float
+    # Whether steps of an env time the target network. Otherwise the gradient steps of `train` do.
+    _collecting = False
+    # During `learn_offline`, the gradient steps between two updates of the target network.
+    _offline_interval: int | None = None
 
     def __init__(
         self,
         policy: str | type[BasePolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         *,
         learning_rate: Schedulable | None = None,
         buffer_size: int = 1_000_000,
@@ -173,20 +185,30 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         return (now.q - batch.targets).square()
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take ``gradient_steps`` steps on the loss. Extend it to do something once per update."""
+        """Take ``gradient_steps`` steps on the loss. Extend it to do something once per update.
+
+        Called on its own, on a filled buffer, it counts ``target_update_interval`` in gradient steps.
+        """
         buffer = self._begin_update()
         # The target network stands still meanwhile, so one pass through it serves a block of steps.
         block = 1
         if gradient_steps > 1 and replay.is_stock(buffer):
             row_size = sum(array[0, 0].size for array in arrays_of(buffer.observations))
             block = max(1, _TARGET_BLOCK // (batch_size * self.n_steps * row_size))
-        loss = 0.0
-        for done in range(0, gradient_steps, block):
-            size = batch_size * min(block, gradient_steps - done)
-            data = self._sample(size)
+        loss, done, interval = 0.0, 0, self._offline_interval or self.target_update_interval
+        while done < gradient_steps:
+            n_steps = min(
+                block, gradient_steps - done, block if self._collecting else interval - self._n_calls % interval
+            )
+            data = self._sample(size := batch_size * n_steps)
             targets = self._targets(data, size)
             for start in range(0, size, batch_size):
                 loss += self._descend(data, targets, slice(start, start + batch_size))[0]
+            done += n_steps
+            if not self._collecting:
+                self._n_calls += n_steps
+                if self._n_calls % interval == 0:
+                    self._update_target(self.tau)
         self._n_updates += gradient_steps
         self._untrained_steps = 0
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -198,20 +220,25 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         self._refresh()
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
+        if not hasattr(self, "_logger"):
+            self._logger = Logger(None, [])
         scaler = self._autoscaler
-        if scaler.is_due(_MEASURING_INTERVAL) and replay.has_arrays(self.replay_buffer):
+        if not self._offline_interval and scaler.is_due(_MEASURING_INTERVAL) and replay.has_arrays(self.replay_buffer):
             # A buffer that was filled in another way is measured whole.
             n_steps = scaler.unseen_steps if scaler.statistics.count else math.inf
             if self._see(replay.newest(self.replay_buffer, n_steps, self._vec_normalize_env)):
-                self._update_target(1.0)
-        self._update_learning_rate(self.policy.optimizer)
+                self._after_rescaling()
+        self._update_learning_rate(self.policy.optimizer, whole=bool(self._offline_interval))
         return self.replay_buffer
+
+    def _after_rescaling(self) -> None:
+        self._update_target(1.0)
 
     def _update_target(self, rate: float) -> None:
         self._engine.update_target(rate)
 
     def _sample(self, size: int) -> Transitions:
-        normalizer, rng = self._vec_normalize_env, self._random.train
+        normalizer, rng = normalizer_of(self) if self._offline_interval else self._vec_normalize_env, self._random.train
         return replay.sample(self.replay_buffer, size, self.n_steps, self.gamma, normalizer, rng)
 
     @property
@@ -298,6 +325,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_family", "_last_masks", "_recent", "_unlogged_steps", "_untrained_steps"]
+        passing += ["_collecting", "_offline_interval"]
         return [*super()._excluded_save_params(), *passing]
 
     def _size_limits(self) -> dict[str, int]:
@@ -418,7 +446,53 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         """
         with self._learning(total_timesteps, log_interval) as (budget, interval):
             name = tb_log_name or type(self).__name__
-            return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
+            try:
+                self._collecting = True
+                return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
+            finally:
+                self._collecting = False
+
+    def learn_offline(
+        self: SelfT,
+        dataset: Dataset,
+        gradient_steps: int = 20_000,
+        *,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool | None = None,
+    ) -> SelfT:
+        """Train on a dataset alone, and return the model. Give it as ``prior`` a model that has imitated the dataset.
+
+        From then on that prior forbids the actions that are too rare in the dataset to be judged. The target network is
+        updated every ``target_update_interval`` gradient steps, and at least 200 times.
+
+        :param dataset: Steps with rewards. The model's own replay buffer is left as it is.
+        :param gradient_steps: How many to take. Each counts as a timestep, for schedules and callbacks.
+        :param callback: SB3 callbacks.
+        :param reset_num_timesteps: ``False`` continues the count.
+        :param progress_bar: Show one. By default a terminal does.
+        """
+        data = require_dataset("dataset", dataset)
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise TypeError(
+                f"{type(self).__name__} takes no prior, so nothing would hold it to the logged actions. For Box "
+                "actions, use KLPPO's imitate."
+            )
+        if self._reads_rewards and data.rewards is None:
+            raise ValueError("The dataset has no rewards: name their column with reward=, or use imitate")
+        if getattr(normalizer_of(self), "norm_reward", False) and self._reads_rewards:
+            raise ValueError("learn_offline takes rewards in their own units: pass VecNormalize norm_reward=False")
+        rewards, collecting = data.rewards if self._reads_rewards else None, self._collecting
+        with fitting(self, data, rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
+            hold_to_logs(self, data)
+            try:
+                self._collecting = False
+                learn_offline(self, data, fit)
+            finally:
+                self._collecting = collecting
+        if self._reads_rewards and self.num_timesteps:
+            check_result(self, data)
+        return self
 
     def _setup_learn(
         self,
@@ -446,7 +520,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step until it is time to train, with SB3's names in ``locals``."""
-        stepper = self._stepper_for(env)
+        stepper, self._collecting = self._stepper_for(env), True
         passive, absent = is_passive(callback), is_absent(callback)
         in_steps = train_freq.unit == TrainFrequencyUnit.STEP
         num_collected_steps = num_collected_episodes = 0

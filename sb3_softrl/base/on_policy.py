@@ -16,21 +16,25 @@ from stable_baselines3.common.policies import (
     BasePolicy,
     MultiInputActorCriticPolicy,
 )
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
 from sb3_softrl.base.autoscale import SETTLING_STEPS
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
+from sb3_softrl.base.fitting import fitting
+from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.symptoms import Exploration
-from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
 from sb3_softrl.common.observations import Observations, arrays_of, as_batch, in_shape_of, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.experience import rollout_buffers
+from sb3_softrl.experience.logged import require_dataset
 from sb3_softrl.experience.rollout import Rollout, flatten, steps_of, unflatten
 from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import ended, is_absent, is_passive
@@ -82,6 +86,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     ent_coef: Any
     last_rollout: Rollout | None = None
     """What the last call of ``collect_rollouts`` gathered."""
+    held_out_log_likelihood: float | None = None
+    """After :meth:`imitate`: the mean log-probability of the held-out actions, in nats."""
 
     # For a class that lacks these arguments.
     batch_size: int | None = None
@@ -91,7 +97,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
+        env: EnvArgument,
         *,
         learning_rate: Schedulable | None = 3e-4,
         n_steps: int = 2048,
@@ -299,6 +305,33 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                     "total_timesteps, or call learn again."
                 )
             callback.on_training_end()
+        return self
+
+    def imitate(
+        self: SelfT,
+        dataset: Dataset,
+        gradient_steps: int = 50_000,
+        *,
+        batch_size: int = 256,
+        learning_rate: float = 2e-3,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool | None = None,
+    ) -> SelfT:
+        """Fit the policy to the logged actions, until held-out ones become no more likely. Return the model.
+
+        :param dataset: A tenth of it is held out. Its masks apply, and it needs no rewards.
+        :param gradient_steps: The most steps to take. Each counts as a timestep.
+        :param batch_size: The logged steps in each.
+        :param learning_rate: The first rate. It is cut twice, when the fit stalls.
+        :param callback: SB3 callbacks.
+        :param reset_num_timesteps: ``False`` continues the count.
+        :param progress_bar: Show one. By default a terminal does.
+        """
+        data = require_dataset("dataset", dataset)
+        batch_size, rate = integer(1)("batch_size", batch_size), POSITIVE("learning_rate", learning_rate)
+        with fitting(self, data, data.rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
+            imitate(self, data, fit, batch_size, rate)
         return self
 
     def _measure_rollout(self) -> bool:

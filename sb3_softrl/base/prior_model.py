@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.common.observations import Observations, in_shape_of, map_arrays
 from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.common.spaces import same_observations
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.policies.distributions import Family, discrete_family
@@ -57,7 +58,7 @@ def _is_ours(model: BaseAlgorithm) -> bool:
     return hasattr(model, "_action_params")
 
 
-def _normalizer_of(model: Any) -> VecNormalize | None:
+def normalizer_of(model: Any) -> VecNormalize | None:
     live = model.get_vec_normalize_env()
     return model._normalizer.current(live) if _is_ours(model) else live
 
@@ -67,11 +68,10 @@ class PriorModel:
 
     def __init__(self, model: Any, learner: BaseAlgorithm) -> None:
         for name in ("observation_space", "action_space"):
-            if getattr(model, name) != getattr(learner, name):
-                raise ValueError(
-                    f"prior has the {name} {getattr(model, name)}, but the env has {getattr(learner, name)}"
-                )
-        if not all(fits(_normalizer_of(one), learner.observation_space) for one in (model, learner)):
+            theirs, ours = getattr(model, name), getattr(learner, name)
+            if not (theirs == ours or (name == "observation_space" and same_observations(theirs, ours))):
+                raise ValueError(f"prior has the {name} {theirs}, but the env has {ours}")
+        if not all(fits(normalizer_of(one), learner.observation_space) for one in (model, learner)):
             raise ValueError(_SHAPE_CHANGED)
         self._model, self._learner = model, learner
         self._engine: Any = None
@@ -83,7 +83,7 @@ class PriorModel:
             self._engine = AutogradEngine(model.policy, model.observation_space)
 
     def __call__(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        ours, theirs = _normalizer_of(self._learner), _normalizer_of(self._model)
+        ours, theirs = normalizer_of(self._learner), normalizer_of(self._model)
         if ours is not None:
             observations = ours.unnormalize_obs(observations)
         if theirs is not None:
@@ -102,12 +102,12 @@ class PriorFunction:
     """Calls a user's function on the observations of ``learner`` as its env gave them."""
 
     def __init__(self, function: Callable[[Observations], Any], learner: BaseAlgorithm) -> None:
-        if not fits(_normalizer_of(learner), learner.observation_space):
+        if not fits(normalizer_of(learner), learner.observation_space):
             raise ValueError(_SHAPE_CHANGED)
         self._function, self._learner = function, learner
 
     def __call__(self, observations: Observations) -> Any:
         observations = in_shape_of(self._learner.observation_space, observations)
-        if (normalizer := _normalizer_of(self._learner)) is not None:
+        if (normalizer := normalizer_of(self._learner)) is not None:
             return self._function(normalizer.unnormalize_obs(observations))
         return self._function(map_arrays(np.array, observations))  # a copy, which it may write to

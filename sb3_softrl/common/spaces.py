@@ -51,3 +51,10 @@ def _flattens(space: spaces.Space) -> bool:
         return space.is_np_flattenable
     except NotImplementedError:
         return False
+
+
+def same_observations(one: spaces.Space, other: spaces.Space) -> bool:
+    """A Box with no bounds, as the observations of a table have, says nothing against another Box of its shape."""
+    boxes = [space for space in (one, other) if isinstance(space, spaces.Box)]
+    unbounded = any(not (box.bounded_below.any() or box.bounded_above.any()) for box in boxes)
+    return one == other or (len(boxes) == 2 and one.shape == other.shape and unbounded)

@@ -144,9 +144,13 @@ class _TrainedPrior(nn.Module):
         super().__init__()
         self.inputs = nn.Sequential(normalization(learner, undo=True), normalization(learner.prior))
         self.policy = policy_of(learner.prior)
+        self.cutoff = learner._prior.cutoff
 
     def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
-        return self.policy(self.inputs(observations), masks)
+        logits = self.policy(self.inputs(observations), masks)
+        if not self.cutoff:
+            return logits
+        return _masked(logits, logits >= logits.amax(dim=1, keepdim=True) + math.log(self.cutoff))
 
 
 def _prior_of(model: Any, only_zeros: bool) -> nn.Module | None:

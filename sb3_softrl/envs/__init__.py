@@ -2,8 +2,9 @@
 
 from sb3_softrl.envs.four_goals import FourGoals
 from sb3_softrl.envs.grid_world import GridWorld
+from sb3_softrl.envs.learned_reward import LearnedReward
 from sb3_softrl.envs.lottery import Lottery
 from sb3_softrl.envs.masks import InfoActionMask
 from sb3_softrl.envs.tabular_env import TabularEnv
 
-__all__ = ["FourGoals", "GridWorld", "InfoActionMask", "Lottery", "TabularEnv"]
+__all__ = ["FourGoals", "GridWorld", "InfoActionMask", "LearnedReward", "Lottery", "TabularEnv"]

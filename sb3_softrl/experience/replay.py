@@ -164,6 +164,25 @@ def sample(
     return _assemble(buffer, rows, observations, rewards, discounts, next_observations, usable, follows)
 
 
+def interleaved(even: Transitions, odd: Transitions) -> Transitions:
+    """The single steps of two samples in turn. The first may be longer by one."""
+    sizes = len(even.rewards), len(odd.rewards)
+    order = np.argsort(np.concatenate([np.arange(size) for size in sizes]), kind="stable")
+
+    def mixed(name: str) -> Any:
+        both = [getattr(sample, name) for sample in (even, odd)]
+        if (given := next((one for one in both if one is not None), None)) is None or name == "indices":
+            return None
+        # Missing masks allow everything, and missing weights are 1.
+        both = [
+            np.ones((n, *given.shape[1:]), given.dtype) if one is None else one
+            for n, one in zip(sizes, both, strict=True)
+        ]
+        return map_arrays(lambda *arrays: np.concatenate(arrays)[order], *both)
+
+    return Transitions._make(map(mixed, Transitions._fields))
+
+
 def _sample_custom(buffer: ReplayBuffer, size: int, gamma: float, normalizer: VecNormalize | None) -> Transitions:
     # SB3's samples don't say which rows they are. To find their masks, the buffer gets row numbers for actions.
     stored, masked = buffer.actions, hasattr(buffer, "forbidden")

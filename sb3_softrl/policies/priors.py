@@ -20,6 +20,8 @@ class Prior:
     """The counting measure, or Lebesgue measure on [−1, 1]ᵈ. With it the regulariser is plain entropy."""
 
     reads_observations = False
+    # A model as the prior forbids the actions whose probability is less than this share of the largest.
+    cutoff = 0.0
 
     def __init__(self, parts: Sequence[slice]) -> None:
         self._parts = parts
@@ -148,6 +150,8 @@ class ModelPrior(_StatePrior):
 
     def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
         _, logits = self._reference(observations, masks)
+        if self.cutoff:
+            logits = np.where(logits >= logits.max(axis=1, keepdims=True) + np.log(self.cutoff), logits, -np.inf)
         return self._renormalized(np.where(logits > FORBIDDEN / 2, logits, -np.inf))
 
     def log_density(

@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 import sb3_softrl
 from sb3_softrl.common.arguments import attribute_of
 from sb3_softrl.common.randomness import preserved_globals
+from sb3_softrl.common.spaces import same_observations
 from sb3_softrl.storage import limits
 from sb3_softrl.storage.archive import PRIOR, Archive
 from sb3_softrl.storage.normalizer import detached_normalizer
@@ -118,6 +119,8 @@ def _adopt_env(cls: Any, env: GymEnv | str, saved: dict[str, Any], force_reset: 
     env = maybe_make_env(env, 0)
     bare = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv) and not is_wrapped(env, Monitor)
     venv = cls._wrap_env(env, saved.get("verbose", 0))
+    if same_observations(saved["observation_space"], venv.observation_space):
+        saved["observation_space"] = venv.observation_space
     check_for_correct_spaces(venv, saved["observation_space"], saved["action_space"])
     if force_reset:
         saved["_last_obs"] = None

@@ -1,0 +1,146 @@
+"""Inverse soft Q-learning: a reward and a policy from demonstrations, in one Q-network."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_softrl.base import QOutputs, ReplayBatch, SoftOffPolicyAlgorithm
+from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.prior_model import normalizer_of
+from sb3_softrl.common.arguments import POSITIVE, number, schedulable
+from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.members import as_members, codes_of
+from sb3_softrl.experience import replay
+from sb3_softrl.experience.logged import as_buffer, check_fit, require_dataset
+from sb3_softrl.experience.statistics import Steps
+
+__all__ = ["InverseSoftQ"]
+
+
+class InverseSoftQ(SoftOffPolicyAlgorithm):
+    """IQ-Learn with the χ² regulariser (Garg et al. 2021), and LS-IQ's terminal states (Al-Hafez et al. 2023).
+
+    Q implies the reward ``r = Q(s, a) − γ·V(s')``, for which ``π = prior·exp((Q − V)/τ)`` is soft-optimal. It is fitted
+    so that π makes the demonstrations likely, while r is drawn to +1 on them and to −1 on the model's own steps.
+    ``learn`` never reads the env's reward, and ``learn_offline`` needs no env.
+
+    It takes the arguments of ``SoftOffPolicyAlgorithm``, and these.
+
+    :param demonstrations: What ``learn`` imitates. They are saved with the model.
+    :param temperature: τ > 0, in the units of a reward between −1 and 1. A larger one keeps the reward nearer to those
+        bounds' pull, and a smaller one keeps π nearer to the demonstrated actions.
+    """
+
+    _rules = SoftOffPolicyAlgorithm._rules | {
+        "gamma": number("at least 0 and below 1", lambda x: 0 <= x < 1),
+        "temperature": schedulable(POSITIVE),
+    }
+    _reads_rewards = False
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: EnvArgument,
+        demonstrations: Dataset | None = None,
+        *,
+        temperature: Schedulable = 0.1,
+        buffer_size: int = 20_000,
+        **kwargs: Any,
+    ) -> None:
+        self.demonstrations = demonstrations
+        # The Discrete observations at which an episode has been seen to terminate.
+        self._terminal_states: list[int] = []
+        super().__init__(policy, env, temperature=temperature, buffer_size=buffer_size, **kwargs)
+
+    def loss(self, now: QOutputs, batch: ReplayBatch) -> th.Tensor:
+        """``−τ·log π(a|s)`` on the demonstrated steps, plus ``(r − pull)²/2`` on all."""
+        demonstrated = batch.rewards >= 0
+        log_probs = th.where(demonstrated, now.log_probs, 0)
+        return -self.current_temperature * log_probs + (now.q - batch.targets).square() / 2
+
+    def _sample(self, size: int) -> replay.Transitions:
+        """Demonstrated and own steps in turn, with their pull in place of a reward. With no own steps it is 0."""
+        own = super()._sample(size if self._offline_interval else size // 2)
+        if self._offline_interval:
+            data, pull = own, np.zeros(size, np.float32)
+        else:
+            shown = replay.sample(
+                self._shown(), size - size // 2, 1, self.gamma, normalizer_of(self), self._random.train
+            )
+            data, pull = replay.interleaved(shown, own), np.resize(np.float32([1, -1]), size)
+        ended = (data.discounts == 0) & (self.gamma > 0)
+        if isinstance(self.observation_space, spaces.Discrete) and ended.any():
+            last = np.ravel(data.next_observations)[
+                ended & (np.ravel(data.observations) != np.ravel(data.next_observations))
+            ]
+            self._terminal_states = sorted({*self._terminal_states, *last.tolist()})
+        # A terminal state is one that is never left, so its pull goes on for ever.
+        return data._replace(rewards=np.where(ended, pull * self._absorbing, pull))
+
+    _absorbing = np.float32(100)
+
+    def reward(
+        self, observations: Any, actions: Any, next_observations: Any, terminated: Any = None, next_masks: Any = None
+    ) -> np.ndarray:
+        """The learned reward ``Q(s, a) − γ·V(s')`` of a step, or of each of a batch.
+
+        :param observations: As the env gives them.
+        :param actions: As the env takes them.
+        :param next_observations: What followed.
+        :param terminated: True where the episode ended, so that ``V(s')`` is 0. By default that is at the Discrete
+            observations where one was seen to.
+        :param next_masks: The actions that were allowed next.
+        """
+        q, later = np.atleast_2d(self.q_values(observations)), self.soft_value(next_observations, next_masks)
+        chosen = codes_of(self.action_space, as_members("actions", self.action_space, np.ravel(actions), len(q)))[:, 0]
+        if terminated is None:
+            terminated = bool(self._terminal_states) and np.isin(next_observations, self._terminal_states)
+        return (q[np.arange(len(q)), chosen] - self.gamma * np.where(terminated, 0, later)).reshape(np.shape(later))[()]
+
+    # The demonstrations. In a file they are a tensor, which holds the bytes of their own file.
+
+    @property
+    def demonstrations(self) -> Dataset | None:
+        """Assign others to it, or ``None`` to keep them out of the saved model."""
+        if self._demonstrations is None and len(self._demonstration_file):
+            self._demonstrations = Dataset.load(io.BytesIO(self._demonstration_file.cpu().numpy().tobytes()))
+        return self._demonstrations
+
+    @demonstrations.setter
+    def demonstrations(self, data: Dataset | None) -> None:
+        file = io.BytesIO()
+        if data is not None:
+            require_dataset("demonstrations", data).save(file)
+        self._demonstrations: Dataset | None = data
+        self._demonstration_file = th.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
+        self._shown_buffer: ReplayBuffer | None = None
+
+    def _shown(self) -> ReplayBuffer:
+        if self._shown_buffer is None:
+            if (data := self.demonstrations) is None:
+                raise ValueError(
+                    "InverseSoftQ has nothing to imitate: pass demonstrations=, or assign them to the model"
+                )
+            check_fit(self, data)
+            self._shown_buffer = as_buffer(self, data)
+        return self._shown_buffer
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        self._shown()
+        return super()._setup_learn(*args, **kwargs)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return super()._get_torch_save_params()[0], ["_demonstration_file"]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_demonstrations", "_shown_buffer"]
+
+    def _see(self, steps: Steps, wait: bool = False) -> bool:
+        """Autoscale prepares for the pulls, and no warning about the env's reward applies."""
+        return self._autoscaler.see(steps._replace(rewards=np.resize([1.0, -1.0], len(steps.rewards))), wait)

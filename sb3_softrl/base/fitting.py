@@ -1,0 +1,132 @@
+"""What surrounds a fit to a dataset. Its gradient steps count as timesteps, so schedules and callbacks work."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import configure_logger
+from stable_baselines3.common.vec_env import DummyVecEnv
+from tqdm import tqdm
+
+from sb3_softrl.base.autoscale import SETTLING_STEPS
+from sb3_softrl.base.prior_model import normalizer_of
+from sb3_softrl.common.arguments import integer
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.observations import Observations, select_rows
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.experience.logged import SpacesOf, check_fit, in_layout_of
+from sb3_softrl.experience.statistics import Steps
+from sb3_softrl.storage.normalizer import observation_moments
+
+# Autoscale measures at most this many steps.
+_MEASURED = 10_000
+
+
+class Fit:
+    """Counts the steps, and tells the callback and the progress bar of them."""
+
+    def __init__(self, model: Any, callback: BaseCallback, bar: tqdm) -> None:
+        self._model, self._callback, self._bar = model, callback, bar
+        self._stopped = False
+
+    def claim(self, n_steps: int) -> int:
+        """How many of these gradient steps to take now: fewer at the budget's end, and 0 once a callback says stop."""
+        model, callback = self._model, self._callback
+        n_steps = min(n_steps, model._total_timesteps - model.num_timesteps)
+        if self._stopped or not n_steps:
+            return 0
+        model._autoscaler.vouch()
+        callback.on_rollout_start()
+        for taken in range(n_steps):
+            model.num_timesteps += 1
+            if not callback.on_step():
+                self._stopped, n_steps = True, taken + 1
+                break
+        callback.on_rollout_end()
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        self._bar.update(n_steps)
+        return n_steps
+
+    def log(self, shown: str) -> None:
+        logger, model = self._model.logger, self._model
+        self._bar.set_postfix_str(f"{shown.partition('/')[2]} {logger.name_to_value[shown]:.4g}", refresh=False)
+        logger.record("time/time_elapsed", (time.time_ns() - model.start_time) // 10**9, exclude="tensorboard")
+        logger.record("time/total_timesteps", model.num_timesteps, exclude="tensorboard")
+        logger.dump(model.num_timesteps)
+
+
+@contextmanager
+def fitting(
+    model: Any,
+    data: Dataset,
+    rewards: np.ndarray | None,
+    gradient_steps: int,
+    callback: MaybeCallback,
+    reset_num_timesteps: bool,
+    progress_bar: bool | None,
+) -> Iterator[Fit]:
+    """``rewards`` are those that autoscale should prepare for, if any are known."""
+    gradient_steps = integer(0)("gradient_steps", gradient_steps)
+    check_fit(model, data)
+    model.start_time = time.time_ns()
+    model.num_timesteps *= not reset_num_timesteps
+    model._total_timesteps = model.num_timesteps + gradient_steps
+    model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+    if not model._custom_logger:
+        name = type(model).__name__
+        model._logger = configure_logger(model.verbose, model.tensorboard_log, name, reset_num_timesteps)
+    model._trained_with_masks |= data.masks is not None
+    env = model.env
+    shown = sys.stderr.isatty() if progress_bar is None else progress_bar
+    try:
+        model.env = env or DummyVecEnv([lambda: SpacesOf(model)])  # SB3's callbacks insist on one.
+        with model._random.installed(), tqdm(total=gradient_steps, unit="step", disable=not shown) as bar:
+            _measure(model, data, rewards)
+            callbacks = model._init_callback(callback)
+            callbacks.on_training_start({"total_timesteps": model._total_timesteps}, {})
+            yield Fit(model, callbacks, bar)
+            callbacks.on_training_end()
+    except NonFiniteError as error:
+        raise NonFiniteError(
+            f"{error} at gradient step {model.num_timesteps}. Training stopped before this reached the weights."
+        ) from None
+    finally:
+        model.env = env
+        model._autoscaler.vouch()
+
+
+def inputs_of(model: Any, observations: Observations) -> Observations:
+    """A dataset's observations as the model's networks take them."""
+    observations, normalizer = in_layout_of(model.observation_space, observations), normalizer_of(model)
+    return observations if normalizer is None else normalizer.normalize_obs(observations)
+
+
+def _measure(model: Any, data: Dataset, rewards: np.ndarray | None) -> None:
+    """Show the dataset's units to a new ``VecNormalize``, or to autoscale."""
+    if len(data) > _MEASURED:
+        rows = np.random.default_rng(0).integers(len(data), size=_MEASURED)
+    else:
+        rows = np.tile(np.arange(len(data)), -(-SETTLING_STEPS // len(data)))
+    observations = in_layout_of(model.observation_space, select_rows(data.observations, rows))
+    if (normalizer := model.get_vec_normalize_env()) is not None and normalizer.training:
+        for key, moments in observation_moments(normalizer).items():
+            if moments.count < 1:
+                moments.update(observations[key] if key else observations)
+    scaler = model._autoscaler
+    scaler.is_due(0)  # It finds out whether the weights are still the random ones.
+    if model.num_timesteps and scaler.statistics.count:  # The fit is being resumed.
+        return
+    terminated = np.zeros(len(data), bool)
+    terminated[np.cumsum(data.episode_lengths) - 1] = data.terminated
+    earned = np.zeros(len(rows)) if rewards is None else rewards[rows]
+    known = scaler.statistics.count
+    model._refresh()
+    if scaler.see(Steps(observations, earned, terminated[rows]), wait=False):
+        model._after_rescaling()
+    if rewards is None and not known:  # The first steps in an env then replace these statistics.
+        scaler.statistics.count = 0

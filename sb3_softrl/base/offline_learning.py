@@ -1,0 +1,84 @@
+"""Q-learning from a dataset alone."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_softrl.base.fitting import Fit, inputs_of
+from sb3_softrl.common.errors import LearningWarning
+from sb3_softrl.common.observations import select_rows
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.members import codes_of
+from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
+from sb3_softrl.experience.logged import as_buffer
+from sb3_softrl.policies.priors import ModelPrior
+
+# Each update of the target network carries the rewards one step further, so a fit has at least this many.
+_FEWEST_BACKUPS = 200
+# The share of logged actions that the prior may come to forbid, and the most that its cutoff can be.
+_RARE, _HIGHEST_CUTOFF = 0.02, 0.3
+_LOGS, _LONGEST_CALL, _CHECKED_STEPS = 100, 50, 4096
+
+
+def hold_to_logs(model: Any, data: Dataset) -> None:
+    """A network never gives an action exactly no probability, and a Q-value that no step corrects can be anything.
+
+    So a model as the prior forbids what it finds less likely, beside its likeliest action, than nearly all the logged
+    actions. In Discrete states, whose actions can be told apart exactly, it is half as likely as any.
+    """
+    if not isinstance(model._prior, ModelPrior):
+        return
+    model._prior.cutoff, exact = 0.0, isinstance(data.observation_space, spaces.Discrete)
+    rows = np.arange(0, len(data), 1 if exact else max(len(data) // _CHECKED_STEPS // 4, 1))
+    gaps = []
+    for piece in np.array_split(rows, -(-len(rows) // _CHECKED_STEPS)):
+        log_prior = _log_prior(model, data, piece)[1]
+        taken = np.take_along_axis(log_prior, codes_of(model.action_space, data.actions[piece]), axis=1)[:, 0]
+        gaps.append(np.exp(taken - log_prior.max(axis=1)))
+    lowest = np.concatenate(gaps).min() / 2 if exact else np.quantile(np.concatenate(gaps), _RARE)
+    model._prior_cutoff = model._prior.cutoff = min(float(lowest), _HIGHEST_CUTOFF)
+
+
+def _log_prior(model: Any, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
+    observations = inputs_of(model, select_rows(data.observations, rows))
+    return observations, model._prior.log_probs(observations, None if data.masks is None else data.masks[rows])
+
+
+def learn_offline(model: Any, data: Dataset, fit: Fit) -> None:
+    """Call ``train`` while the dataset stands in for the replay buffer."""
+    own, model.replay_buffer = model.replay_buffer, as_buffer(model, data)
+    try:
+        total = model._total_timesteps
+        model._offline_interval = interval = min(model.target_update_interval, max(total // _FEWEST_BACKUPS, 1))
+        while n_steps := fit.claim(min(_LONGEST_CALL, interval - model._n_calls % interval)):
+            model.train(gradient_steps=n_steps, batch_size=model.batch_size)
+            if model.num_timesteps * _LOGS // total > (model.num_timesteps - n_steps) * _LOGS // total:
+                fit.log("train/loss")
+    finally:
+        model.replay_buffer, model._offline_interval = own, None
+
+
+def check_result(model: Any, data: Dataset) -> None:
+    """Warn of the two signs that Q has been trusted where no step speaks for it."""
+    observations, log_prior = _log_prior(model, data, np.random.default_rng(0).integers(len(data), size=_CHECKED_STEPS))
+    q, temperature = model._refresh().q_values(observations).astype(np.float64), model._network_temperature
+    advice = (
+        "Raise the temperature"
+        if isinstance(model._prior, ModelPrior)
+        else "Pass as prior a model that has imitated it"
+    )
+    unlogged = np.bincount(codes_of(model.action_space, data.actions)[:, 0], minlength=q.shape[1]) == 0
+    if (share := soft_policy(q, temperature, log_prior)[:, unlogged].sum(axis=1).mean()) > 0.01:
+        message = f"{share:.0%} of the policy's actions are ones that the dataset never has. {advice}."
+        warnings.warn(message, LearningWarning, stacklevel=3)
+    rewards: Any = data.rewards
+    horizon = 1 / (1 - model.gamma) if model.gamma < 1 else data.episode_lengths.max()
+    most = (max(rewards.max(), 0) + temperature * math.log(q.shape[1])) * horizon + 0.1 * np.abs(
+        rewards
+    ).mean() * horizon
+    if (value := soft_maximum(q, temperature, log_prior).mean()) > most > 0:
+        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to. {advice}."
+        warnings.warn(message, LearningWarning, stacklevel=3)

@@ -1,0 +1,240 @@
+"""From the columns of a table to observations, actions and episodes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_softrl.datasets.members import bounds_of, choices_of, is_member, is_permitted
+from sb3_softrl.datasets.tables import Column, Table
+
+Names = str | Sequence[str] | None
+# A network gives each integer code an input or an output of its own.
+MOST_CODES = 100_000
+
+
+def _listed(argument: str, names: Names) -> list[str]:
+    listed = [] if names is None else [names] if isinstance(names, str) else names
+    if not isinstance(listed, Sequence | np.ndarray) and not hasattr(listed, "tolist"):
+        raise TypeError(f"{argument} must be the name of a column, or a list of names, got {names!r}")
+    return [str(name).strip() for name in listed]
+
+
+def read_table(
+    source: Any,
+    roles: Mapping[str, Names],
+    labels: Mapping[str, Sequence[Any]] | None,
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+) -> dict[str, Any]:
+    """The arguments of ``Dataset``. ``roles`` maps each of ``from_table``'s arguments to the columns that it names."""
+    names = {role: _listed(role, columns) for role, columns in roles.items()}
+    known = {str(name): [_spelled(label) for label in listed] for name, listed in (labels or {}).items()}
+    _check_arguments(names, known)
+    single = isinstance(roles["observation"], str)
+    is_vector = isinstance(observation_space, spaces.Box) or (observation_space is None and not single)
+    kinds = dict.fromkeys(names["episode"], "id") | dict.fromkeys([*names["terminated"], *names["masks"]], "flag")
+    kinds |= dict.fromkeys([*names["observation"], *names["next_observation"]], "feature" if is_vector else "choice")
+    kinds |= dict.fromkeys(names["action"], "choice") | dict.fromkeys(
+        [*names["reward"], *names["probability"]], "number"
+    )
+    table = Table(source, kinds)
+    columns = table.read(kinds, known)
+    for pair in zip(names["observation"], names["next_observation"], strict=False):
+        columns |= _with_shared_labels(table, {name: columns[name] for name in pair})
+    n_rows = len(columns[names["action"][0]].values)
+
+    actions, action_space = _values(table, columns, names["action"], action_space, "action_space")
+    if names["observation"]:
+        if observation_space is None:
+            both = [columns[name] for role in ("observation", "next_observation") for name in names[role]]
+            observation_space = _observation_space(table, names["observation"], both, single)
+        observations, _ = _values(table, columns, names["observation"], observation_space, "observation_space")
+    else:
+        observations, observation_space = np.zeros(n_rows, np.int64), spaces.Discrete(1)
+    fields = {"observations": observations, "actions": actions}
+    for name in names["reward"]:
+        fields["rewards"] = columns[name].values
+    for name in names["probability"]:
+        values = fields["probabilities"] = columns[name].values
+        if isinstance(action_space, spaces.Box):
+            table.require(name, values > 0, "the density of a logged action must be above 0")
+        else:
+            table.require(name, (values > 0) & (values <= 1), "the probability of a logged action must be in (0, 1]")
+    if names["masks"]:
+        fields["masks"] = _masks(table, columns, names, action_space, actions)
+
+    order, lengths = _episodes([columns[name].values for name in names["episode"]], n_rows)
+    last = np.cumsum(lengths) - 1 if isinstance(order, slice) else order[np.cumsum(lengths) - 1]
+    episodes = {"episode_lengths": lengths, "terminated": _terminated(table, columns, names, last)}
+    if names["next_observation"]:
+        later, _ = _values(table, columns, names["next_observation"], observation_space, "observation_space")
+        episodes["final_observations"] = later[last]
+    found = {name: column.labels for name, column in columns.items() if column.labels is not None}
+    del columns, observations, actions
+    return {
+        "observation_space": observation_space,
+        "action_space": action_space,
+        **{key: fields.pop(key)[order] for key in list(fields)},
+        **episodes,
+        "labels": found,
+        "columns": {role: names[role] for role in ("observation", "action")},
+    }
+
+
+def encode(source: Any, names: list[str], labels: Mapping[str, list[str]], space: spaces.Space) -> np.ndarray:
+    table = Table(source, names)
+    columns = table.read(dict.fromkeys(names, "choice"), {name: labels[name] for name in names if name in labels})
+    return _values(table, columns, names, space, "observation_space")[0]
+
+
+def _spelled(label: Any) -> str:
+    return str(label).lower() if isinstance(label, bool | np.bool_) else str(label).strip()
+
+
+def _check_arguments(names: dict[str, list[str]], labels: dict[str, list[str]]) -> None:
+    if not names["action"]:
+        raise ValueError("action must name a column")
+    for role in ("reward", "probability", "terminated"):
+        if len(names[role]) > 1:
+            raise ValueError(f"{role} must name one column, got {names[role]}")
+    if names["next_observation"] and len(names["next_observation"]) != len(names["observation"]):
+        raise ValueError(f"next_observation must name one column for each of {names['observation']}")
+    if shared := set(names["action"]) & set(names["observation"]):
+        raise ValueError(f"{min(shared)!r} is the action, so it cannot be part of the observation that came before it")
+    labelled = [*names["observation"], *names["next_observation"], *names["action"]]
+    for name, listed in labels.items():
+        if name not in labelled:
+            raise ValueError(f"labels has the key {name!r}, which is not a column of the observation or the action")
+        if len(set(listed)) != len(listed) or not listed:
+            raise ValueError(f"labels must list each label of {name!r} once, got {listed}")
+    for name, later in zip(names["observation"], names["next_observation"], strict=False):
+        if name in labels:
+            labels[later] = labels[name]
+
+
+def _with_shared_labels(table: Table, pair: dict[str, Column]) -> dict[str, Column]:
+    lists = [column.labels for column in pair.values()]
+    if lists[0] == lists[-1]:
+        return pair
+    if None in lists:
+        raise ValueError(f"{table.name}: of {list(pair)} one holds numbers and one labels; list both kinds in labels=")
+    labels = sorted({label for listed in lists for label in listed or ()})
+    return {name: Column(np.searchsorted(labels, one.labels or [])[one.values], labels) for name, one in pair.items()}
+
+
+def _is_discrete(column: Column) -> bool:
+    return column.labels is not None or bool((column.values % 1 == 0).all())
+
+
+def _codes(table: Table, name: str, columns: list[Column]) -> tuple[int, int]:
+    """How many codes there are, and the first. Integers keep their values, so they count from 0 or from below it."""
+    if columns[0].labels is not None:
+        return len(columns[0].labels), 0
+    start = min(0, *(int(column.values.min()) for column in columns))
+    count = max(int(column.values.max()) for column in columns) + 1 - start
+    if count > MOST_CODES:
+        raise ValueError(
+            f"{table.name}: the integers of {name!r} span {count:,} codes, and the limit is {MOST_CODES:,}. If they "
+            "are names, list them in labels=. If they are amounts, pass a Box as the space."
+        )
+    return count, start
+
+
+def _observation_space(table: Table, names: list[str], columns: list[Column], single: bool) -> spaces.Space:
+    if single and all(map(_is_discrete, columns)):
+        count, start = _codes(table, names[0], columns)
+        return spaces.Discrete(count, start=start)
+    width = sum(1 if column.labels is None else len(column.labels) for column in columns[: len(names)])
+    return spaces.Box(-np.inf, np.inf, (width,))
+
+
+def _action_space(table: Table, names: list[str], columns: list[Column]) -> spaces.Space:
+    if all(map(_is_discrete, columns)):
+        counts, starts = zip(
+            *(_codes(table, name, [one]) for name, one in zip(names, columns, strict=True)), strict=True
+        )
+        one = len(names) == 1
+        return (
+            spaces.Discrete(counts[0], start=starts[0])
+            if one
+            else spaces.MultiDiscrete(list(counts), start=list(starts))
+        )
+    if any(column.labels is not None for column in columns):
+        raise ValueError(
+            f"{table.name}: the action's columns {names} mix labels with amounts, which no space here holds"
+        )
+    low, high = (np.array([pick(column.values) for column in columns], np.float32) for pick in (np.min, np.max))
+    return spaces.Box(low, high)
+
+
+def _values(
+    table: Table, columns: dict[str, Column], names: list[str], space: Any, argument: str
+) -> tuple[np.ndarray, spaces.Space]:
+    """The named columns as elements of ``space``. Only that of an action may be missing, and is then chosen here."""
+    chosen = [columns[name] for name in names]
+    space = _action_space(table, names, chosen) if space is None else space
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise ValueError(f"{argument} must be a Box, Discrete, MultiDiscrete or MultiBinary, got {space!r}")
+    (low, high), is_box = bounds_of(space), isinstance(space, spaces.Box)
+    widths = [len(column.labels) if is_box and column.labels is not None else 1 for column in chosen]
+    if sum(widths) != len(low):
+        hot = ", with one for each label" if sum(widths) > len(widths) else ""
+        raise ValueError(f"{table.name}: {names} make {sum(widths)} numbers{hot}, but {argument} is {space}")
+    array = np.zeros((len(chosen[0].values), len(low)), space.dtype)
+    for name, (values, labels), at in zip(names, chosen, np.cumsum([0, *widths]), strict=False):
+        if is_box and labels is not None:
+            array[np.arange(len(array)), at + values] = 1
+            continue
+        values = values if labels is None else values + low[at]
+        if argument == "action_space" or not is_box:  # Envs, too, let observations stray from their box.
+            table.require(
+                name, is_member(values, low[at], high[at], not is_box), f"it lies outside {argument}, {space}"
+            )
+        array[:, at] = values
+    return array.reshape(-1, *space.shape), space
+
+
+def _masks(
+    table: Table, columns: dict[str, Column], names: dict[str, list[str]], space: spaces.Space, actions: np.ndarray
+) -> np.ndarray:
+    if len(names["masks"]) != (width := int(choices_of(space).sum())):
+        raise ValueError(f"masks must name one column for each of the {width} choices of {space}, got {names['masks']}")
+    masks = np.stack([columns[name].values > 0 for name in names["masks"]], axis=1)
+    table.require(names["action"][0], is_permitted(space, actions, masks), "that row's masks forbid its action")
+    return masks
+
+
+def _episodes(keys: list[np.ndarray], n_rows: int) -> tuple[Any, np.ndarray]:
+    """The order that puts each episode's rows together, and their lengths. Episodes are in order of their first row."""
+    if not keys:
+        return slice(None), np.ones(n_rows, np.int64)
+    ids = keys[0]
+    for more in keys[1:]:
+        ids = np.unique(ids, return_inverse=True)[1] * n_rows + np.unique(more, return_inverse=True)[1]
+    starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+    lengths = np.diff(starts, append=n_rows)
+    distinct, first, run_of = np.unique(ids[starts], return_index=True, return_inverse=True)
+    if len(distinct) == len(starts):
+        return slice(None), lengths
+    numbers = np.repeat(np.argsort(np.argsort(first))[run_of], lengths)
+    return np.argsort(numbers, kind="stable"), np.bincount(numbers)
+
+
+def _terminated(table: Table, columns: dict[str, Column], names: dict[str, list[str]], last: np.ndarray) -> np.ndarray:
+    is_whole = not (names["episode"] or names["next_observation"])
+    if not names["terminated"]:
+        return np.full(len(last), is_whole)
+    flags = columns[name := names["terminated"][0]].values > 0
+    in_order = ~flags
+    in_order[last] = True
+    table.require(name, in_order, "later rows have the same episode; give each episode a name of its own")
+    if is_whole and not flags.all():
+        warnings.warn(
+            f"Without episode=, each row is an episode of one step, although {name!r} says that some go on. Add a "
+            "column that names each row's episode.",
+            stacklevel=4,
+        )
+    return flags[last]

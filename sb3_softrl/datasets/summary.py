@@ -1,0 +1,71 @@
+"""What printing a dataset shows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_softrl.datasets.members import choices_of, codes_of
+
+_MOST_LISTED = 12
+
+
+def summarize(data: Any) -> str:
+    lengths, ended = data.episode_lengths, int(data.terminated.sum())
+    lines = {
+        "episodes": f"{_spread(lengths)} steps; {ended:,} terminated, {len(lengths) - ended:,} cut off",
+        "observations": _space(data.observation_space),
+        **{f"  {name}": text for name, text in _features(data)},
+        "actions": _space(data.action_space),
+        **{f"  {name} ": text for name, text in _actions(data)},
+        "rewards": "none" if data.rewards is None else _spread(data.rewards),
+        **({} if data.rewards is None else {"returns": _spread(data.returns())}),
+        "probabilities": "none" if data.probabilities is None else _spread(data.probabilities),
+        "masks": "none" if data.masks is None else f"{data.masks.mean():.0%} of the choices are allowed",
+    }
+    width = max(map(len, lines))
+    return "\n".join([repr(data), *(f"  {name:<{width}}  {text}" for name, text in lines.items())])
+
+
+def _space(space: spaces.Space) -> str:
+    return f"Box of shape {space.shape}" if isinstance(space, spaces.Box) else str(space)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _spread(values: np.ndarray) -> str:
+    low, high = values.min(), values.max()
+    mean = values.mean(dtype=np.float64)
+    return f"always {_number(low)}" if low == high else f"{_number(low)} to {_number(high)}, mean {_number(mean)}"
+
+
+def _listing(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _features(data: Any) -> Iterator[tuple[str, str]]:
+    at = 0
+    for name in data.columns.get("observation", ()):
+        labels = data.labels.get(name)
+        flat = data.observations.reshape(len(data), -1)
+        yield repr(name)[1:-1], _spread(flat[:, at]) if labels is None else _listing([repr(label) for label in labels])
+        at += len(labels) if labels and isinstance(data.observation_space, spaces.Box) else 1
+
+
+def _actions(data: Any) -> Iterator[tuple[str, str]]:
+    space, flat = data.action_space, data.actions.reshape(len(data), -1)
+    names = data.columns.get("action") or [f"[{index}]" if space.shape else "shares" for index in range(flat.shape[1])]
+    for index, name in enumerate(names[:_MOST_LISTED]):
+        if isinstance(space, spaces.Box):
+            yield repr(name)[1:-1], _spread(flat[:, index])
+            continue
+        codes = codes_of(space, data.actions)[:, index]
+        counts, start = np.bincount(codes, minlength=choices_of(space)[index]), int(flat[0, index] - codes[0])
+        labels = data.labels.get(name) or range(start, start + len(counts))
+        shares = _listing([f"{labels[code]!r} {counts[code] / len(data):.1%}" for code in np.flatnonzero(counts)])
+        missing = _listing([repr(labels[code]) for code in np.flatnonzero(counts == 0)])
+        yield repr(name)[1:-1], shares + (f"; never logged: {missing}" if missing else "")

@@ -1,0 +1,121 @@
+"""A dataset in the place of an env, and of a replay buffer."""
+
+from typing import Any, NoReturn
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_softrl.common.observations import Observations, arrays_of, select_rows
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.members import bounds_of, codes_of, is_member
+from sb3_softrl.experience.replay_masks import keep_masks
+from sb3_softrl.experience.rollout_buffers import widen_actions
+
+
+class SpacesOf(gym.Env):
+    """What SB3 needs of an env to set a model up."""
+
+    def __init__(self, owner: Any) -> None:
+        self.observation_space, self.action_space = owner.observation_space, owner.action_space
+
+    def reset(self, **kwargs: Any) -> NoReturn:
+        raise ValueError("A dataset cannot be played: give the model an env, with set_env()")
+
+
+def _holds(space: Any, logged: Any) -> bool:
+    """Whether ``space`` has the layout of ``logged``, and every discrete value that it has."""
+    if type(space) is not type(logged):
+        return False
+    if isinstance(space, spaces.Dict):
+        return space.keys() == logged.keys() and all(_holds(space[key], logged[key]) for key in space)
+    if isinstance(space, spaces.Box):
+        return logged.shape == space.shape or (
+            is_image_space(space) and logged.shape == (*space.shape[1:], space.shape[0])
+        )
+    return space.shape == logged.shape and all(
+        is_member(end, *bounds_of(space), True).all() for end in bounds_of(logged)
+    )
+
+
+def check_fit(model: Any, data: Any, name: str = "the model") -> None:
+    """A table's spaces come from the values in it, so they may be smaller than the model's. An env is checked alike."""
+    for kind in ("observation_space", "action_space"):
+        ours, theirs = getattr(model, kind), getattr(data, kind)
+        masked = kind == "action_space" and getattr(data, "masks", None) is not None
+        fits = ours == theirs if masked else _holds(ours, theirs)
+        if not isinstance(data, Dataset):
+            if not fits or (kind == "action_space" and ours != theirs):
+                raise ValueError(f"{name} has the {kind} {ours}, but the env has {theirs}")
+        elif not fits or (data.labels.keys() & data.columns.get(kind[:-6], ()) and not _same_size(ours, theirs)):
+            raise ValueError(
+                f"{name} has the {kind} {ours}, but the dataset has {theirs}. Read a table with the model's {kind}=, "
+                "and with labels= as they were when the model was trained."
+            )
+    if isinstance(data, Dataset) and isinstance(model.action_space, spaces.Box):
+        inside = is_member(data.actions.reshape(len(data), -1), *bounds_of(model.action_space), False).all(axis=1)
+        if not inside.all():
+            raise ValueError(
+                f"{name} has the action_space {model.action_space}, but step {inside.argmin()} of the dataset has the "
+                f"action {data.actions[inside.argmin()]}"
+            )
+
+
+def _same_size(ours: spaces.Space, theirs: spaces.Space) -> bool:
+    """With a label missing, those after it would have other codes."""
+    return isinstance(ours, spaces.Box) or ours == theirs
+
+
+def require_dataset(name: str, data: Any) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"{name} must be a Dataset, got a {type(data).__name__}; make one with Dataset.from_table")
+    return data
+
+
+def in_layout_of(space: Any, observations: Observations) -> Observations:
+    """A model sees pictures with their channels first."""
+    if isinstance(space, spaces.Dict):
+        return {key: in_layout_of(part, observations[key]) for key, part in space.items()}
+    return observations if observations.shape[1:] == space.shape else observations.transpose(0, 3, 1, 2)
+
+
+def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
+    """The steps that can be learned from. A cut-off episode's last step cannot, unless it is known what followed."""
+    last, ended = np.cumsum(data.episode_lengths) - 1, data.terminated | (model.gamma == 0)
+    dones, timeouts, kept = np.zeros((3, len(data)), bool)
+    dones[last], timeouts[last], kept[:] = True, ~ended, True
+    unknown = np.full(data.n_episodes, data.final_observations is None)
+    if data.masks is not None:
+        unknown |= True if data.final_masks is None else ~data.final_masks.any(axis=1)
+    kept[last[unknown & ~ended]] = False
+    before = last[unknown & ~ended & (data.episode_lengths > 1)] - 1
+    dones[before] = timeouts[before] = True
+    if not kept.any():
+        raise ValueError(
+            "No step of the dataset can be learned from: each episode is one step that was cut off. Name the columns "
+            "episode=, terminated= or next_observation=."
+        )
+
+    space, rows = model.observation_space, slice(None) if kept.all() else np.flatnonzero(kept)
+    kind: Any = DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer
+    buffer = kind(int(kept.sum()), space, model.action_space, device=model.device)
+    widen_actions(buffer)
+    sources = {
+        "observations": in_layout_of(space, data.observations),
+        "next_observations": in_layout_of(space, data.next_observations),
+        "actions": codes_of(model.action_space, data.actions),
+        "rewards": np.zeros(len(data)) if data.rewards is None else data.rewards,
+        "dones": dones,
+        "timeouts": timeouts,
+    }
+    for name, source in sources.items():
+        for stored, array in zip(arrays_of(getattr(buffer, name)), arrays_of(select_rows(source, rows)), strict=True):
+            stored[:] = array.reshape(stored.shape)
+    if keep_masks(buffer, model._mask_parts, wanted=data.masks is not None):
+        later = np.roll(data.masks, -1, axis=0)  # type: ignore[arg-type]
+        later[last] = False if data.final_masks is None else data.final_masks
+        buffer.forbidden[:, 0] = ~np.stack([data.masks, later], axis=1)[rows]  # type: ignore[list-item]
+    buffer.full = True
+    return buffer
