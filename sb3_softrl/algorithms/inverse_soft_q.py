@@ -13,6 +13,7 @@ from sb3_softrl.base import QOutputs, ReplayBatch, SoftOffPolicyAlgorithm
 from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.common.arguments import POSITIVE, number, schedulable
+from sb3_softrl.common.observations import select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import as_members, codes_of
@@ -33,8 +34,8 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
     It takes the arguments of ``SoftOffPolicyAlgorithm``, and these.
 
     :param demonstrations: What ``learn`` imitates. They are saved with the model.
-    :param temperature: τ > 0, in the units of a reward between −1 and 1. A larger one keeps the reward nearer to those
-        bounds' pull, and a smaller one keeps π nearer to the demonstrated actions.
+    :param temperature: τ > 0, in the units of a reward between −1 and 1. A smaller one regularises less.
+    :param buffer_size: It is small, so that the model's own steps are recent ones.
     """
 
     _rules = SoftOffPolicyAlgorithm._rules | {
@@ -49,14 +50,17 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         env: EnvArgument,
         demonstrations: Dataset | None = None,
         *,
-        temperature: Schedulable = 0.1,
+        temperature: Schedulable = 0.2,
+        learning_rate: Schedulable | None = "lin_2e-3",
         buffer_size: int = 20_000,
         **kwargs: Any,
     ) -> None:
         self.demonstrations = demonstrations
         # The Discrete observations at which an episode has been seen to terminate.
         self._terminal_states: list[int] = []
-        super().__init__(policy, env, temperature=temperature, buffer_size=buffer_size, **kwargs)
+        super().__init__(
+            policy, env, temperature=temperature, learning_rate=learning_rate, buffer_size=buffer_size, **kwargs
+        )
 
     def loss(self, now: QOutputs, batch: ReplayBatch) -> th.Tensor:
         """``−τ·log π(a|s)`` on the demonstrated steps, plus ``(r − pull)²/2`` on all."""
@@ -80,10 +84,15 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
                 ended & (np.ravel(data.observations) != np.ravel(data.next_observations))
             ]
             self._terminal_states = sorted({*self._terminal_states, *last.tolist()})
-        # A terminal state is one that is never left, so its pull goes on for ever.
-        return data._replace(rewards=np.where(ended, pull * self._absorbing, pull))
+        return data._replace(rewards=pull)
 
-    _absorbing = np.float32(100)
+    def _targets(self, data: replay.Transitions, size: int) -> np.ndarray:
+        """An ending is a step that repeats for ever, so that it is worth ``pull/(1 − γ)``, and no escape or loss."""
+        targets, ended = super()._targets(data, size), np.flatnonzero(data.discounts == 0)
+        if len(ended):
+            q = self._engine.q_values(select_rows(data.observations, ended), target=True)
+            targets[ended] += self.gamma * q[np.arange(len(ended)), data.actions[ended]]
+        return targets
 
     def reward(
         self, observations: Any, actions: Any, next_observations: Any, terminated: Any = None, next_masks: Any = None

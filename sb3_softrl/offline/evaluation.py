@@ -138,7 +138,7 @@ def _effective_size(method: str, episodes: Episodes, log_weights: np.ndarray, re
     if method in METHODS[:2] or not shares.any():
         size = float(sizes[-1])
     else:
-        size = float(shares.sum() / (shares / np.maximum(sizes, 1e-9)).sum())
+        size = float(shares.sum() / (shares / np.maximum(sizes, 1)).sum())
     if size < _VERY_FEW or size < min(_FEW, 0.8 * n_episodes):
         advice = "" if size > 0.8 * n_episodes else ", judge a policy nearer to the logger, or lower gamma"
         advice += " and use method='doubly_robust'" if advice and method in METHODS[:2] else ""

@@ -1,12 +1,14 @@
 """Control as inference: the exact posterior over trajectories, given that every step was optimal."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
-from sb3_softrl.tabular._checks import check_count, check_positive
+from sb3_softrl.tabular._checks import as_floats, check_count, check_positive
 from sb3_softrl.tabular._policies import PriorLike, as_log_prior, safe_log
 from sb3_softrl.tabular._segments import segment_logsumexp
 from sb3_softrl.tabular.mdp import TabularMDP
@@ -31,11 +33,43 @@ class Posterior:
     """``log E exp(Σ r/τ)`` under the prior and the dynamics. It is ``log p(O)`` if no reward is positive."""
     mdp: TabularMDP = field(repr=False)
     temperature: float
+    _log_prior: Any = field(default=None, repr=False)
 
     @property
     def forward(self) -> np.ndarray:
         """``αₜ(s)``, (T, S). Each row sums to 1."""
         return np.exp(self.log_forward)
+
+    def log_prob(self, trajectory: Trajectories | ArrayLike) -> Any:
+        """``log p(trajectory | O)``, which is ``-inf`` for an impossible one.
+
+        :param trajectory: At most T (state, action) pairs from the start; what follows them is summed out. Or
+            `Trajectories`, for an (n,) array in which the state after the last action counts too.
+        """
+        if isinstance(trajectory, Trajectories):
+            rows = zip(trajectory.episodes, trajectory.states, strict=True)
+            return np.array([self._log_prob(steps, states[len(steps)]) for steps, states in rows])
+        return self._log_prob(trajectory, None)
+
+    def _log_prob(self, trajectory: ArrayLike, final: int | None) -> float:
+        mdp, steps, horizon = self.mdp, as_floats("trajectory", trajectory), len(self.policy)
+        if steps.ndim != 2 or steps.shape[1] != 2 or not (final is None) <= len(steps) <= horizon:
+            raise ValueError(f"trajectory must be 1 to {horizon} (state, action) pairs, got shape {steps.shape}")
+        if not ((steps >= 0) & (steps < mdp.rewards.shape) & (steps % 1 == 0)).all():
+            raise ValueError(
+                f"trajectory must have states 0 to {mdp.n_states - 1} and actions 0 to {mdp.n_actions - 1}"
+            )
+        states, actions = steps.astype(int).T
+        if mdp.terminal[states].any():
+            return -np.inf
+        path = states if final is None else np.append(states, final)
+        total = self.log_forward[0, path[0]] + self._log_prior[states, actions].sum() - self.log_evidence
+        for pair, next_state in zip(states * mdp.n_actions + actions, path[1:], strict=False):
+            _, arrivals, chances, rewards = (one[mdp.offsets[pair] : mdp.offsets[pair + 1]] for one in mdp.outcomes)
+            total += logsumexp(np.where(arrivals == next_state, np.log(chances) + rewards / self.temperature, -np.inf))
+        if final is None:
+            return float(total + self.log_backward_q[len(steps) - 1, states[-1], actions[-1]])
+        return float(total + (self.log_backward_v[len(steps), final] if len(steps) < horizon else 0))
 
     def sample(self, n: int, *, seed: int | np.random.Generator | None = None) -> Trajectories:
         """Draw trajectories from the posterior.
@@ -83,7 +117,7 @@ def infer(mdp: TabularMDP, horizon: int, temperature: float = 1.0, prior: PriorL
     for t in range(horizon):
         marginals[t] = softmax(log_forward[t] + log_v[t])
     log_evidence = float(logsumexp(log_forward[0] + log_v[0]))
-    return Posterior(log_q, log_v, log_forward, policy, marginals, log_evidence, mdp, temperature)
+    return Posterior(log_q, log_v, log_forward, policy, marginals, log_evidence, mdp, temperature, log_prior)
 
 
 def _backward(

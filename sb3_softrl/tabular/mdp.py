@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.tabular._chains import reachable
 from sb3_softrl.tabular._checks import SUM_TOLERANCE, as_floats, locate, normalized
+from sb3_softrl.tabular._counting import count_dynamics
 
 _AXES = ("state", "action", "next state")
 
@@ -102,6 +104,15 @@ class TabularMDP:
         outcomes = Outcomes(pairs, next_states, probabilities, rewards)
         mdp._build(n_states, n_actions, outcomes, source.initial_state_distrib, terminal)
         return mdp
+
+    @classmethod
+    def from_dataset(cls, dataset: Dataset) -> "TabularMDP":
+        """Count the starts, the moves and the mean rewards of a dataset with Discrete observations and actions.
+
+        A pair that was never seen stays in its state and earns the lowest logged reward; in a visited state that gives
+        a warning. Where episodes terminate in no state of their own, one terminal state is added after the others.
+        """
+        return cls(*count_dynamics(dataset))
 
     def with_rewards(self, rewards: Any) -> "TabularMDP":
         """The same dynamics with other rewards, in any layout that the constructor takes."""

@@ -12,21 +12,21 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.box2d.lunar_lander import heuristic
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, load
 from sb3_softrl.envs import LearnedReward
-from tests.benchmarks.real_envs import Stock
 from tests.benchmarks.units import make, masks_of, random_action, score
 
-EPISODES = 30
+EPISODES = 20
 # The env, the logged episodes, and τ.
-OFFLINE = {"Stock": (300, 10.0), "LunarLander-v3": (200, 0.1)}
+OFFLINE = {"Stock": (300, 10.0), "LunarLander-v3": (100, 0.1)}
 HALF_TRAINED = 150_000
-# The env, the demonstrator's steps of training, and the number of demonstrations.
-INVERSE = {"CartPole-v1": (100_000, 3), "Acrobot-v1": (200_000, 3), "LunarLander-v3": (800_000, 10)}
-INVERSE_STEPS, FRESH_STEPS = 20_000, 60_000
+# The env, the number of demonstrations, and the demonstrator's steps of training. The lander has Gymnasium's own rule.
+INVERSE = {"CartPole-v1": (3, 100_000), "Acrobot-v1": (3, 200_000), "LunarLander-v3": (10, None)}
+INVERSE_STEPS, FRESH_STEPS = 20_000, 50_000
 
 
 @cache
@@ -38,11 +38,24 @@ def agent(folder, name, steps):
     return load(path)
 
 
-def logs(folder, name, seed):
-    if name != "Stock":
-        return Dataset.collect(agent(folder, name, HALF_TRAINED), name, OFFLINE[name][0], seed=1000 * seed)
-    env = Stock()  # The rule, but 3 times in 10 any order.
-    return Dataset.collect(lambda _: [0.7 * (np.arange(9) == env.rule()) + 0.3 / 9], env, OFFLINE[name][0], seed=seed)
+@cache
+def logs(folder, name):
+    """All seeds learn from the same logs."""
+    if not (path := folder / f"{name}.npz").exists():
+        env = make(name)
+        # The rule, but 3 times in 10 any order.
+        noisy_rule = lambda _: [0.7 * (np.arange(9) == env.rule()) + 0.3 / 9]  # noqa: E731
+        logger = noisy_rule if name == "Stock" else agent(folder, name, HALF_TRAINED)
+        Dataset.collect(logger, env, OFFLINE[name][0], seed=0).save(path)
+    return Dataset.load(path)
+
+
+@cache
+def demonstrations(folder, name, seed):
+    count, steps = INVERSE[name]
+    env = make(name)
+    demonstrator = agent(folder, name, steps) if steps else partial(heuristic, env)
+    return Dataset.collect(demonstrator, env, count, deterministic=True, seed=seed)
 
 
 def scored(name, model):
@@ -70,7 +83,7 @@ def by_peer(python, method, name, data, seed, folder):
 
 
 def offline(options, name, seed):
-    data = cache(partial(logs, options.folder, name, seed))
+    data = partial(logs, options.folder, name)
     habit = cache(lambda: KLPPO("MlpPolicy", data(), seed=seed, device="cpu").imitate(data()))
 
     def improved():
@@ -87,10 +100,7 @@ def offline(options, name, seed):
 
 
 def inverse(options, name, seed):
-    steps, count = INVERSE[name]
-    data = cache(
-        lambda: Dataset.collect(agent(options.folder, name, steps), name, count, deterministic=True, seed=1000 * seed)
-    )
+    data = partial(demonstrations, options.folder, name, seed)
     common = {"seed": seed, "device": "cpu"}
     model = cache(lambda: InverseSoftQ("MlpPolicy", name, data(), **common).learn(INVERSE_STEPS))
 

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-GRADIENT_STEPS, ENV_STEPS = 20_000, 20_000
+GRADIENT_STEPS = ENV_STEPS = 20_000
 
 
 def by_d3rlpy(method, arrays, name, seed):

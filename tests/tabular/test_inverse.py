@@ -5,8 +5,9 @@ from scipy import optimize, special
 
 from sb3_softrl.envs import GridWorld
 from sb3_softrl.tabular import fit_reward, sample_trajectories, soft_value_iteration
+from sb3_softrl.tabular._demonstrations import count_steps
+from sb3_softrl.tabular._likelihood import Likelihood
 from sb3_softrl.tabular._policies import as_log_prior
-from sb3_softrl.tabular.inverse import Likelihood, count_steps
 from sb3_softrl.tabular.planning import Planner
 from tests.tabular.problems import random_problem, single_state
 
