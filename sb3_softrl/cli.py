@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from typing import Any
 
 from sb3_softrl import __version__, experiments
@@ -98,10 +99,10 @@ def _train(**options: Any) -> int:
                 flag = "--" + fixed[0].replace("_", "-")
                 raise ExperimentError(f"--resume keeps the run's settings, so it takes no {flag}; -i starts a new run")
             run = experiments.resume(options.pop("resume"), **options)
-        elif "algo" in options and "env" in options:
+        elif "algo" in options and options.keys() & {"env", "data"}:
             run = experiments.train(**options)
         else:
-            raise ExperimentError("train needs --algo and --env, or --resume")
+            raise ExperimentError("train needs --algo and --env or --data, or else --resume")
     except KeyboardInterrupt as stop:
         if not isinstance(stop, experiments.TrainingInterrupted):
             raise
@@ -112,9 +113,29 @@ def _train(**options: Any) -> int:
 
 
 def _evaluate(as_json: bool = False, **options: Any) -> int:
+    if "data" in options:
+        return _estimate(as_json, **options)
+    if stray := sorted(options.keys() & {"columns", "gamma", "method"}):
+        raise ExperimentError(f"--{stray[0]} is for an estimate from --data")
     with redirect_stdout(sys.stderr):  # what an env prints must not end up in the JSON
         result = experiments.evaluate(**options)
     print(json.dumps(result.to_dict()) if as_json else printable(result))
+    return 0
+
+
+def _estimate(as_json: bool, **options: Any) -> int:
+    if stray := sorted(options.keys() & {"env", "env_kwargs", "episodes", "gym_packages", "video"}):
+        raise ExperimentError(f"--data plays no episodes, so it takes no --{stray[0].replace('_', '-')}")
+    result = experiments.estimate(**options)
+    actions = "deterministic" if options.get("deterministic") else "sampled"
+    print(json.dumps(asdict(result)) if as_json else f"With {actions} actions, the {result}")
+    return 0
+
+
+def _collect(**options: Any) -> int:
+    with redirect_stdout(sys.stderr):
+        path = experiments.collect(progress=sys.stderr.isatty(), **options)
+    _print_path(path)
     return 0
 
 
@@ -193,9 +214,27 @@ def _add_pool_options(add: Callable[..., Any]) -> None:
     add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
 
 
+def _add_data_options(add: Callable[..., Any], purpose: str) -> None:
+    add("--data", metavar="FILE", help=f"{purpose} a CSV, Parquet or .npz file")
+    add("--columns", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="a table's columns, as in action:order")
+
+
+def _add_collect_options(add: Callable[..., Any]) -> None:
+    add("path", metavar="RUN_OR_ZIP", help="a run folder, ours or rl_zoo3's, or a model file")
+    add("-o", "--output", required=True, metavar="FILE", help="a .npz file")
+    add("--episodes", type=_whole_number, metavar="N", help="default: 100")
+    add("--best", action="store_true", help="take the run's best model, not its final one")
+    add("--deterministic", action="store_true", help="take the most likely action (default: sample)")
+    add("--seed", type=int, help="default: 0")
+    add("--algo", help="a name from `softrl list`; needed for a model that SB3's own save() wrote")
+    add("--env", help="an env id; needed for a model that no run saved")
+    _add_env_options(add)
+
+
 def _add_train_options(add: Callable[..., Any]) -> None:
     add("--algo", help="a name from `softrl list`")
     add("--env", help="a Gymnasium id")
+    _add_data_options(add, "imitate, or learn offline from,")
     add("--resume", metavar="RUN", help="train an unfinished run to its original budget")
     _add_run_options(add, device="auto", eval_freq=25000)
     add("-i", "--trained-agent", metavar="ZIP", help="start a new run from this model's weights")
@@ -226,6 +265,9 @@ def _add_evaluate_options(add: Callable[..., Any]) -> None:
     add("--env", help="an env id; needed for a model that no run saved")
     _add_env_options(add)
     add("--num-threads", type=int, metavar="N", help="threads for PyTorch and BLAS")
+    _add_data_options(add, "play nothing, and estimate the return from")
+    add("--method", help="with --data: one of evaluate_offline's (default: doubly_robust)")
+    add("--gamma", type=float, help="with --data: the discount (default: the model's)")
 
 
 def _add_sweep_options(add: Callable[..., Any]) -> None:
@@ -268,6 +310,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_train_options(command("train", _train, "train an algorithm, or resume a run"))
     _add_evaluate_options(command("evaluate", _evaluate, "measure a model's mean return"))
+    _add_collect_options(command("collect", _collect, "write a model's episodes as a dataset"))
     add = command("export", _export, "write a model as a file that runs without this package")
     add("path", metavar="RUN_OR_ZIP", help="a run folder or a model file")
     add("-o", "--output", required=True, metavar="FILE", help="a .onnx or .pt2 file")

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from sb3_softrl.experiments.errors import ExperimentError
     from sb3_softrl.experiments.reports.plots import plot
     from sb3_softrl.experiments.reports.summary import report
+    from sb3_softrl.experiments.runs.datasets import collect, estimate
     from sb3_softrl.experiments.runs.evaluation import Evaluation, evaluate
     from sb3_softrl.experiments.runs.exporting import export
     from sb3_softrl.experiments.runs.folder import Run
@@ -23,6 +24,8 @@ __all__ = [
     "Run",
     "TrainingInterrupted",
     "Tuning",
+    "collect",
+    "estimate",
     "evaluate",
     "export",
     "load_run",
@@ -42,6 +45,8 @@ _MODULES = {
     "Run": "runs.folder",
     "TrainingInterrupted": "runs.supervision",
     "Tuning": "tuning.search",
+    "collect": "runs.datasets",
+    "estimate": "runs.datasets",
     "evaluate": "runs.evaluation",
     "export": "runs.exporting",
     "load_run": "runs.restoring",

@@ -28,6 +28,7 @@ class OfflineEstimate:
     """The result of `evaluate_offline`."""
 
     method: str
+    gamma: float
     mean: float
     """The estimate of the policy's discounted return."""
     standard_error: float
@@ -43,8 +44,8 @@ class OfflineEstimate:
             f"{value:.5g}" for value in (self.mean, *self.confidence_interval, self.logged_return)
         )
         return (
-            f"{mean} (95% CI {low} to {high}, {self.method}, effective sample size {self.effective_sample_size:,.0f}); "
-            f"the logger earned {logged}"
+            f"return at gamma={self.gamma:g} is {mean} (95% CI {low} to {high}, {self.method}, effective sample size "
+            f"{self.effective_sample_size:,.0f}); the logger earned {logged}"
         )
 
 
@@ -109,7 +110,7 @@ def evaluate_offline(
     margin = stats.t.ppf(0.975, degrees) * error
     interval = float(mean - margin), float(mean + margin)
     return OfflineEstimate(
-        method, float(mean), float(error), interval, size, float(episodes.totals(data.rewards).mean())
+        method, gamma, float(mean), float(error), interval, size, float(episodes.totals(data.rewards).mean())
     )
 
 

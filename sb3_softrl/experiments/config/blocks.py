@@ -24,26 +24,33 @@ def resolve_config(
     hyperparams: dict[str, Any] | None = None,
     env_kwargs: dict[str, Any] | None = None,
     n_timesteps: int | None = None,
+    fit_budget: int | None = None,
 ) -> tuple[dict[str, Any], str]:
     """
     Merge the class's defaults, the env's block and the overrides, in that order.
 
+    :param fit_budget: For a fit to a dataset, its default budget. The shipped blocks, which are for envs, are not used.
     :return: Plain data in the zoo's format, and where its block came from.
     """
     if conf_file is not None and conf_file.is_dir():
         conf_file = conf_file / f"{spec.name}.yml"
-    path = conf_file or spec.config
+    path = conf_file or (None if fit_budget else spec.config)
     name, block = _choose_block(path, env, spec.cls) if path else (None, None)
     if block is None:
         if conf_file:
             raise ExperimentError(f"{path} has no block for {env.id} and no 'default' block; add one")
-        logger.warning("%s has no config for %s: using the defaults of its class", spec.name, env.id)
+        if not fit_budget:
+            logger.warning("%s has no config for %s: using the defaults of its class", spec.name, env.id)
         source, block = f"the defaults of {spec.name}", {}
     else:
         source = f"{path}, block {name}" if name else str(path)
 
     with blame(source):
-        config = {**class_defaults(spec.cls), **check_block(block, spec.cls)}
+        config = {
+            **class_defaults(spec.cls),
+            **({"n_timesteps": fit_budget} if fit_budget else {}),
+            **check_block(block, spec.cls),
+        }
     with blame("-params"):
         config.update(check_block(hyperparams or {}, spec.cls))
     if env_kwargs:

@@ -29,10 +29,11 @@ _CLASS_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
 ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "normalize", "frame_stack")
 #: The keys in which rl_zoo3 reads ``lin_``.
 ZOO_SCHEDULE_KEYS = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
-_ZOO_KEYS = {*_COUNTS, *_CLASS_LISTS, *ENV_KEYS, "monitor_kwargs"}
+_ZOO_KEYS = {*_COUNTS, *_CLASS_LISTS, *ENV_KEYS, "monitor_kwargs", "columns"}
 _NOISE_KEYS: dict[str, set[Any]] = {"noise_type": {str, type(None)}, "noise_std": {float}}
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 _FLAGS = {"env": "--env", "seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb"}
+_FLAGS |= {"demonstrations": "--data"}
 _MAX_PRIOR_SIZE = 5000  # with more, config.yml and args.yml could be too large to be read back
 _SCHEDULE = re.compile(r"([A-Za-z]+)_([-+.\d].*)")
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType
@@ -14,11 +15,11 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tqdm import tqdm
 
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -30,14 +31,15 @@ from sb3_softrl.experiments.config.environments import (
     warn_of_lost_statistics,
 )
 from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, model_arguments, prior_path
-from sb3_softrl.experiments.config.keywords import constructors
+from sb3_softrl.experiments.config.keywords import Keywords, constructors
 from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame_setting, is_from_users_code
-from sb3_softrl.experiments.runs.checkpoints import resume_buffer
+from sb3_softrl.experiments.runs.checkpoints import has_own_buffer, resume_buffer
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.hardware import check_device
+from sb3_softrl.experiments.runs.logged import dataset_of, imitated, method_of, takes_demonstrations, trainer
 from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state
 from sb3_softrl.experiments.runs.prior_files import load_prior
@@ -59,16 +61,16 @@ def env_origin(run: Run, source: str) -> str:
 
 def assemble(
     run: Run, source: str, progress: bool, resources: ExitStack, referee: Referee | None = None
-) -> tuple[BaseAlgorithm, Supervisor, list[BaseCallback]]:
+) -> tuple[BaseAlgorithm, Callable[..., Any], Supervisor, list[BaseCallback]]:
     """
-    Build what ``run`` needs to learn, from its checkpoint if it has one.
+    Build what ``run`` needs to learn, from its checkpoint if it has one. The second result trains, as ``learn``.
 
     :param source: The user's config file, for error messages; empty for a shipped one.
     :param resources: Takes over everything that must be closed.
     """
     cls: Any = get_algorithm(run.algo).cls
     options = run.options
-    spec = find_env(run.env_id, options.gym_packages)
+    spec = find_env(run.env_id, options.gym_packages) if options.has_env else None
     check_device(options.device)
     checkpoint = run.path / CHECKPOINT
     state = (read_state(checkpoint) if checkpoint.exists() else None) or {}
@@ -78,7 +80,6 @@ def assemble(
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
 
-    masked = insists_on_masks(cls)
     start = WarmStart.of(run, options.trained_agent) if options.trained_agent and not state else None
     normalize = _fresh_normalizer(run.config, training=True)
     if state.get("normalizer"):
@@ -86,6 +87,44 @@ def assemble(
     elif start:
         normalize = start.normalizer(normalize)
 
+    env, eval_env = (None, None) if spec is None else _environments(run, spec, source, seed, normalize, resources)
+    data = dataset_of(run, env) if options.data else None
+    with blame_setting(source or f"{run.algo} on {run.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
+        callbacks = [build() for build in factories(run.config, "callback")]
+        if not all(isinstance(callback, BaseCallback) for callback in callbacks):
+            raise ExperimentError("callback must list subclasses of SB3's BaseCallback")
+        model = _resumed_model(cls, run, env, seed) if state else new_model(cls, run, env or data, start, data)
+
+    callbacks += plugin_callbacks(run)
+    model.set_logger(_logger(run))
+    resources.callback(model.logger.close)
+    budget = run.config["n_timesteps"]
+    verb = f"Resuming at step {step:,}:" if step else "Training"
+    method = method_of(cls, options)
+    on = run.env_id if method == "learn" else options.data
+    steps = f"{'at most ' * (method == 'imitate')}{budget:,} {'gradient ' * (method != 'learn')}steps"
+    logger.info("%s %s on %s for %s, seed %d, in %s", verb, run.algo, on, steps, run.seed, run.path)
+    bar = tqdm(
+        total=budget,
+        initial=min(step, budget),
+        unit="step",
+        unit_scale=True,
+        disable=not progress,
+        miniters=0,
+        mininterval=0.1 if sys.stderr.isatty() else 30.0,  # a log file needs no ten lines a second
+    )
+    resources.callback(bar.close)
+    referee = referee or Referee(spec is None or is_evaluated_deterministically(spec))
+    learn = model.learn if data is None or method == "learn" else trainer(model, method, data)
+    return model, learn, Supervisor(run, eval_env, referee, bar, state.get("wall_time", 0.0)), callbacks
+
+
+def _environments(
+    run: Run, spec: Any, source: str, seed: int, normalize: Any, resources: ExitStack
+) -> tuple[VecEnv, VecEnv | None]:
+    """For training, and for the evaluations."""
+    cls: Any = get_algorithm(run.algo).cls
+    options, masked = run.options, insists_on_masks(cls)
     with blame_setting(env_origin(run, source), *SETUP_ERRORS):
         warn_of_lost_statistics(run.config)
         # In the zoo, ARS's n_envs counts worker processes. Its own env is a single one.
@@ -114,32 +153,7 @@ def assemble(
             resources.callback(close_env, eval_env)
             if options.eval_env_kwargs:
                 check_for_correct_spaces(eval_env, env.observation_space, env.action_space)
-    with blame_setting(source or f"{run.algo} on {run.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
-        callbacks = [build() for build in factories(run.config, "callback")]
-        if not all(isinstance(callback, BaseCallback) for callback in callbacks):
-            raise ExperimentError("callback must list subclasses of SB3's BaseCallback")
-        model = _resumed_model(cls, run, env, seed) if state else new_model(cls, run, env, start)
-
-    callbacks += plugin_callbacks(run)
-    model.set_logger(_logger(run))
-    resources.callback(model.logger.close)
-    budget = run.config["n_timesteps"]
-    verb = f"Resuming at step {step:,}:" if step else "Training"
-    logger.info(
-        "%s %s on %s for %s steps, seed %d, in %s", verb, run.algo, run.env_id, f"{budget:,}", run.seed, run.path
-    )
-    bar = tqdm(
-        total=budget,
-        initial=min(step, budget),
-        unit="step",
-        unit_scale=True,
-        disable=not progress,
-        miniters=0,
-        mininterval=0.1 if sys.stderr.isatty() else 30.0,  # a log file needs no ten lines a second
-    )
-    resources.callback(bar.close)
-    referee = referee or Referee(is_evaluated_deterministically(spec))
-    return model, Supervisor(run, eval_env, referee, bar, state.get("wall_time", 0.0)), callbacks
+    return env, eval_env
 
 
 def constructor_code(cls: type) -> list[CodeType]:
@@ -156,10 +170,20 @@ def _fresh_normalizer(config: dict[str, Any], training: bool) -> Any:
     return functools.partial(VecNormalize, **options)
 
 
-def new_model(cls: Any, run: Run, env: VecEnv, start: WarmStart | None) -> BaseAlgorithm:
+def new_model(cls: Any, run: Run, env: Any, start: WarmStart | None, data: Dataset | None = None) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
         arguments["prior"] = load_prior(path, env, run.options.device)
+    if data is not None and takes_demonstrations(cls):
+        arguments["demonstrations"] = data if run.options.has_env else None
+    elif (
+        data is not None
+        and "prior" not in run.config
+        and "prior" in Keywords.of(cls).kinds
+        and hasattr(cls, "learn_offline")
+    ):
+        logger.info("Imitating the logger, for the prior")
+        arguments["prior"] = imitated(data, env, run.seed, run.options.device, progress=sys.stderr.isatty())
     if start:
         arguments |= start.policy_arguments(env, arguments.get("policy_kwargs") or {})
     arguments["policy"] = _policy_for(env.observation_space, arguments["policy"], cls)
@@ -189,10 +213,10 @@ def _policy_for(space: spaces.Space, policy: str | type, cls: Any) -> str | type
     return policy
 
 
-def _resumed_model(cls: Any, run: Run, env: VecEnv, seed: int) -> BaseAlgorithm:
+def _resumed_model(cls: Any, run: Run, env: VecEnv | None, seed: int) -> BaseAlgorithm:
     with blame_setting(run.path / CHECKPOINT, *DAMAGE):
         model = cls.load(run.path / CHECKPOINT, env=env, device=run.options.device)
-    if isinstance(model, OffPolicyAlgorithm):
+    if has_own_buffer(model, run):
         resume_buffer(model, run)
     model.set_random_seed(seed)
     return model

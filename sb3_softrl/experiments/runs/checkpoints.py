@@ -17,6 +17,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame, describe
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
+from sb3_softrl.experiments.runs.logged import method_of
 from sb3_softrl.experiments.runs.logs import log_sizes
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_model
 from sb3_softrl.storage.replay_file import write_buffer
@@ -29,6 +30,11 @@ NORMALIZER = "vecnormalize.pkl"
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _BUFFER = "checkpoint_replay_buffer_{}_steps.pkl"
+
+
+def has_own_buffer(model: BaseAlgorithm, run: Run) -> bool:
+    """A fit to a dataset reads the dataset again."""
+    return isinstance(model, OffPolicyAlgorithm) and method_of(type(model), run.options) == "learn"
 
 
 def _buffers(folder: Path) -> dict[int, Path]:
@@ -66,7 +72,7 @@ def save_checkpoint(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
 
 def save_checkpoint_buffer(model: BaseAlgorithm, run: Run) -> None:
     """Follows :func:`save_checkpoint`. The previous buffer stays until this one is whole."""
-    if isinstance(model, OffPolicyAlgorithm):
+    if has_own_buffer(model, run):
         path = run.path / _BUFFER.format(model.num_timesteps)
         try:
             _save_buffer(model, path)
@@ -84,7 +90,7 @@ def save_final(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
     if (normalizer := model.get_vec_normalize_env()) is not None:
         with atomic_write(settings_dir(run) / NORMALIZER) as file:  # for rl_zoo3's tools
             pickle.dump(normalizer, file)
-    if run.options.save_replay_buffer and isinstance(model, OffPolicyAlgorithm):
+    if run.options.save_replay_buffer and has_own_buffer(model, run):
         _save_buffer(model, run.path / REPLAY_BUFFER)
 
 

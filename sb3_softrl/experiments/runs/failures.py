@@ -27,7 +27,7 @@ def _plain_cause(error: BaseException, run: Run, before_start: str | None) -> st
     if isinstance(error, EOFError | ConnectionError) and run.options.vec_env == "subproc":
         return f"a process of {run.env_id} has died; if it raised an error, its traceback is above"
     if before_start and isinstance(error, SETUP_ERRORS):
-        return f"{before_start}: at the first reset: {one_line(error)}"
+        return f"{before_start}: {'' if run.options.data else 'at the first reset: '}{one_line(error)}"
     return None
 
 

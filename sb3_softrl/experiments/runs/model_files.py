@@ -49,6 +49,7 @@ def save_model(model: BaseAlgorithm, run: Run, path: Path, **extra: Any) -> None
         "format_version": FORMAT_VERSION,
         "algo": run.algo,
         "env": run.env_id,
+        "has_env": run.options.has_env,
         "gym_packages": run.options.gym_packages,
         "timesteps": int(model.num_timesteps),
         "normalizer": describe_normalizer(model.get_vec_normalize_env()),

@@ -40,6 +40,9 @@ class RunOptions:
     log_interval: int = -1
     uuid: bool = False
     verbose: int = 0
+    data: PathLike | None = None
+    # Without one, `env` is the name of the dataset's file.
+    has_env: bool = True
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> "RunOptions":

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 import sb3_softrl
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.schedules import parse_schedule
+from sb3_softrl.common.spaces import same_observations
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -92,7 +93,8 @@ def find_model(path: str | os.PathLike[str], best: bool = False) -> SavedModel:
     if (state := read_state(path)) is not None:
         config = _env_config(read_config(path), path)
         packages = [str(name) for name in state["gym_packages"]]
-        return SavedModel(path, state["algo"], state["env"], packages, config, state["normalizer"])
+        env_id = state["env"] if state.get("has_env", True) else None
+        return SavedModel(path, state["algo"], env_id, packages, config, state["normalizer"])
     if not _is_named_by_a_run(path):
         return SavedModel(path)
     run = Run.open(path.parent)
@@ -160,7 +162,7 @@ def names_its_class(saved: SavedModel) -> bool:
     return saved.algo is not None or has_manifest(saved.path)
 
 
-def _with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
+def with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
     if algo is None:
         if not names_its_class(saved):
             raise ExperimentError(f"{saved.path} does not name its algorithm; pass --algo, as in --algo ppo")
@@ -210,6 +212,11 @@ def normalizer_of(saved: SavedModel, model: Any, training: bool) -> Callable[[Ve
     return functools.partial(restore_normalizer, saved=statistics, training=training)
 
 
+def check_same_spaces(env: Any, model: BaseAlgorithm) -> None:
+    alike = same_observations(env.observation_space, model.observation_space)
+    check_for_correct_spaces(env, env.observation_space if alike else model.observation_space, model.action_space)
+
+
 def restore(
     saved: SavedModel,
     *,
@@ -223,9 +230,11 @@ def restore(
 ) -> tuple[BaseAlgorithm, VecEnv, EnvSpec]:
     check_device(device)
     env_id = env or saved.env_id
+    if env_id is None and saved.algo:
+        raise ExperimentError(f"{saved.path} was trained on a dataset alone; pass --env, or evaluate it with --data")
     if env_id is None:
         raise ExperimentError(f"{saved.path} was not saved by a run, so it does not name its env; pass --env")
-    saved = _with_algo(saved, algo)
+    saved = with_algo(saved, algo)
     if safe:
         with blame(saved.path):
             _refuse_code(saved, gym_packages)
@@ -241,7 +250,7 @@ def restore(
         masked = getattr(model, "_trained_with_masks", insists_on_masks(type(model)))
         venv = make_env(spec, with_time_limit(spec, config), seed=seed, normalize=normalize, needs_masks=masked)
         try:
-            check_for_correct_spaces(venv, model.observation_space, model.action_space)
+            check_same_spaces(venv, model)
         except ValueError:
             close_env(venv)
             raise

@@ -3,11 +3,13 @@
 import dataclasses
 import errno
 import logging
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -22,6 +24,7 @@ from sb3_softrl.experiments.runs.assembly import assemble, env_origin
 from sb3_softrl.experiments.runs.failures import explain
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
 from sb3_softrl.experiments.runs.hardware import limited_threads
+from sb3_softrl.experiments.runs.logged import check_config, default_budget, method_of
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.restoring import find_model
 from sb3_softrl.experiments.runs.supervision import Dismissed, Referee
@@ -36,20 +39,30 @@ def _absolute(path: PathLike | None) -> str:
     return str(Path(path).expanduser().resolve()) if path else ""
 
 
-def plan_run(options: RunOptions) -> tuple[Run, str]:
+def _stand_in(name: str) -> Any:
+    """What picks a config's block, for a dataset of this name."""
+    return SimpleNamespace(id=name, entry_point=None)
+
+
+def plan_run(options: RunOptions, columns: dict[str, Any] | None = None) -> tuple[Run, str]:
     """Return a run that has no folder yet, and where in the user's file its config came from, if there is one."""
     spec = get_algorithm(options.algo)
     if options.algo == "trpo":
         logger.warning("trpo is sb3-contrib's TRPO, as in the zoo; sb3_softrl's is kl_trpo")
     module, _, env_id = options.env.rpartition(":")
     gym_packages = [*options.gym_packages, *([module] if module else [])]
-    env_spec = find_env(env_id, gym_packages)
+    env_spec = find_env(env_id, gym_packages) if options.has_env else _stand_in(env_id)
     if options.tensorboard_log:
         require("tensorboard", "tensorboard")
 
     conf_path = Path(options.conf_file).expanduser() if options.conf_file else None
     n_timesteps = None if options.n_timesteps == -1 else options.n_timesteps
-    config, source = resolve_config(spec, env_spec, conf_path, options.hyperparams, options.env_kwargs, n_timesteps)
+    method = method_of(spec.cls, options)
+    budgets = n_timesteps, None if method == "learn" else default_budget(spec.cls, method)
+    config, source = resolve_config(spec, env_spec, conf_path, options.hyperparams, options.env_kwargs, *budgets)
+    if columns:
+        config["columns"] = config.get("columns", {}) | to_plain(columns)
+    check_config(config, spec.cls, options)
     resolved = dataclasses.replace(
         options,
         env=env_id,
@@ -62,14 +75,17 @@ def plan_run(options: RunOptions) -> tuple[Run, str]:
         tensorboard_log=_absolute(options.tensorboard_log),
         seed=secrets.randbelow(2**31) if options.seed in (None, -1) else options.seed,
         device=str(options.device),
+        data=_absolute(options.data) or None,
     )
     return Run(Path(), config, to_plain(vars(resolved))), source if conf_path else ""
 
 
 def train(
     algo: str,
-    env: str,
+    env: str | None = None,
     *,
+    data: PathLike | None = None,
+    columns: dict[str, Any] | None = None,
     n_timesteps: int | None = None,
     log_folder: PathLike = "logs",
     conf_file: PathLike | None = None,
@@ -100,6 +116,9 @@ def train(
 
     :param algo: A name from ``list_algorithms()``.
     :param env: A Gymnasium id.
+    :param data: A CSV, Parquet or ``.npz`` file to imitate, or to learn from offline. An env then only evaluates, and a
+        step is a gradient step. With an env, ``inverse_soft_q`` learns in it.
+    :param columns: Arguments of ``Dataset.from_table``, over the config's ``columns``.
     :param n_timesteps: The budget, in place of the config's.
     :param log_folder: The root of the run folders.
     :param conf_file: A YAML file in the zoo's format, or a folder with ``<algo>.yml``, in place of the shipped one.
@@ -126,7 +145,13 @@ def train(
     :raises TrainingInterrupted: After Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is written.
     :raises FloatingPointError: After a NaN or an infinity, once a model that is still sound is in a checkpoint.
     """
-    planned, source = plan_run(RunOptions.pick(locals()))
+    if not (has_env := env is not None):
+        if data is None:
+            raise ExperimentError("train needs an env, or data")
+        env = re.sub(r"[^\w-]", "_", Path(data).stem)
+    if data is None and columns:
+        raise ExperimentError("--columns describes the table in --data, and there is none")
+    planned, source = plan_run(RunOptions.pick(locals()), columns)
     with blame("-f"):
         folder = claim_folder(Path(log_folder).expanduser() / algo, folder_name(planned.env_id), unique=uuid)
     run = dataclasses.replace(planned, path=folder)
@@ -179,13 +204,13 @@ def _learn(
 ) -> None:
     # The signals are listened to for longest, because closing an env may hang too.
     with limited_threads(run.options.num_threads), ExitStack() as signals, ExitStack() as resources:
-        model, supervisor, callbacks = assemble(run, source, progress, resources, referee)
+        model, learn, supervisor, callbacks = assemble(run, source, progress, resources, referee)
         # SB3 adds the steps already taken to this budget, so schedules go on where they stopped.
         remaining = max(0, run.config["n_timesteps"] - model.num_timesteps)
         options = {"reset_num_timesteps": model.num_timesteps == 0, **_log_interval(model, run)}
         signals.enter_context(supervisor.stop.listening())
         try:
-            model.learn(remaining, callback=[*callbacks, supervisor], **options)
+            learn(remaining, callback=[*callbacks, supervisor], **options)
             supervisor.finish()
         except Dismissed:
             raise

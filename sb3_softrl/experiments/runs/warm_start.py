@@ -8,7 +8,6 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
-from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_softrl.base.algorithm import SoftAlgorithm
@@ -17,7 +16,14 @@ from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.runs.checkpoints import REPLAY_BUFFER, load_buffer
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike
-from sb3_softrl.experiments.runs.restoring import SavedModel, find_model, load_model, names_its_class, normalizer_of
+from sb3_softrl.experiments.runs.restoring import (
+    SavedModel,
+    check_same_spaces,
+    find_model,
+    load_model,
+    names_its_class,
+    normalizer_of,
+)
 from sb3_softrl.experiments.runs.stock_models import has_network_of, stock_algorithm
 from sb3_softrl.plugins import get_algorithm
 
@@ -93,7 +99,7 @@ class WarmStart:
         :param configured: The config's ``policy_kwargs``.
         """
         with blame(self.saved.path, ValueError):
-            check_for_correct_spaces(env, self.model.observation_space, self.model.action_space)
+            check_same_spaces(env, self.model)
         if self.config.get("use_sde", False) != (had := self.model.use_sde):
             raise ExperimentError(f"{self.saved.path} was trained with use_sde={had}; add -params use_sde:{had}")
         policy, policy_kwargs = self.model.policy_class, self.model.policy_kwargs
