@@ -23,6 +23,8 @@ from sb3_softrl.experience.statistics import Steps
 
 __all__ = ["InverseSoftQ"]
 
+_PULLS = np.array([1, -1], np.float32)
+
 
 class InverseSoftQ(SoftOffPolicyAlgorithm):
     """IQ-Learn with the χ² regulariser (Garg et al. 2021), and LS-IQ's terminal states (Al-Hafez et al. 2023).
@@ -43,6 +45,9 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         "temperature": schedulable(POSITIVE),
     }
     _reads_rewards = False
+
+    _demonstrations: Dataset | None
+    _demonstration_file: th.Tensor
 
     def __init__(
         self,
@@ -77,7 +82,7 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
             shown = replay.sample(
                 self._shown(), size - size // 2, 1, self.gamma, normalizer_of(self), self._random.train
             )
-            data, pull = replay.interleaved(shown, own), np.resize(np.float32([1, -1]), size)
+            data, pull = replay.interleaved(shown, own), np.resize(_PULLS, size)
         ended = (data.discounts == 0) & (self.gamma > 0)
         if isinstance(self.observation_space, spaces.Discrete) and ended.any():
             last = np.ravel(data.next_observations)[
@@ -126,7 +131,7 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         file = io.BytesIO()
         if data is not None:
             require_dataset("demonstrations", data).save(file)
-        self._demonstrations: Dataset | None = data
+        self._demonstrations = data
         self._demonstration_file = th.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
         self._shown_buffer: ReplayBuffer | None = None
 
@@ -152,4 +157,4 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
 
     def _see(self, steps: Steps, wait: bool = False) -> bool:
         """Autoscale prepares for the pulls, and no warning about the env's reward applies."""
-        return self._autoscaler.see(steps._replace(rewards=np.resize([1.0, -1.0], len(steps.rewards))), wait)
+        return self._autoscaler.see(steps._replace(rewards=np.resize(_PULLS, len(steps.rewards))), wait)

@@ -194,7 +194,7 @@ def _values(
                 name, is_member(values, low[at], high[at], not is_box), f"it lies outside {argument}, {space}"
             )
         array[:, at] = values
-    return array.reshape(-1, *space.shape), space
+    return array.reshape(-1, *space.shape or ()), space
 
 
 def _masks(

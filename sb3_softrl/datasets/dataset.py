@@ -60,8 +60,9 @@ class Dataset:
         lengths = np.asarray(self.episode_lengths)
         if lengths.ndim != 1 or not len(lengths) or lengths.dtype.kind not in "iu" or lengths.min() < 1:
             raise ValueError(f"episode_lengths must list whole numbers of at least 1, got {self.episode_lengths!r}")
-        number, flag = spaces.Box(-np.inf, np.inf, (), np.float64), spaces.Box(0, 1, (), bool)
-        flags = spaces.Box(0, 1, (int(choices_of(space).sum()),), bool)
+        box: Any = spaces.Box
+        number, flag = box(-np.inf, np.inf, (), np.float64), box(0, 1, (), bool)
+        flags = box(0, 1, (int(choices_of(space).sum()),), bool)
         kinds = {"observations": self.observation_space, "actions": space, "terminated": flag, "masks": flags}
         kinds |= {"final_observations": self.observation_space, "final_masks": flags}
         values = vars(self)

@@ -39,8 +39,9 @@ def write_fields(path: PathOrFile, fields: dict[str, Any]) -> None:
         return ["value", value.name if isinstance(value, np.dtype) else value]
 
     description = json.dumps({"format_version": FORMAT_VERSION, "fields": plain(fields)}, default=int)
+    arrays[_DESCRIPTION] = np.array(description)
     with open_for_saving(path, ".npz") as file:
-        np.savez(file, **arrays, **{_DESCRIPTION: np.array(description)})
+        np.savez(file, **arrays)
 
 
 def read_fields(path: PathOrFile) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def read_fields(path: PathOrFile) -> dict[str, Any]:
         return getattr(spaces, kind)(**{name: parts[name] for name in _SPACES[kind]})
 
     try:
-        with np.load(path) as arrays:  # type: ignore[arg-type]
+        with np.load(path) as arrays:
             description = json.loads(arrays[_DESCRIPTION].item())
             if (version := description["format_version"]) <= FORMAT_VERSION:
                 return built(*description["fields"])

@@ -43,7 +43,7 @@ def is_member(values: np.ndarray, low: Any, high: Any, whole: bool) -> np.ndarra
 
 
 def is_permitted(space: Any, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(masks, columns_of(space, actions), axis=1).all(axis=1)
+    return np.asarray(np.take_along_axis(masks, columns_of(space, actions), axis=1).all(axis=1))
 
 
 def require_rows(name: str, values: np.ndarray, valid: np.ndarray, rule: str) -> None:

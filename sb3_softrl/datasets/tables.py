@@ -74,7 +74,10 @@ class Table:
                 rows = self._connection.read_parquet(pattern, hive_partitioning=False)
                 return rows, rows.columns
             options: Any = {"header": False, "all_varchar": True, "hive_partitioning": False, "parallel": False}
-            return self._connection.read_csv(pattern, null_padding=True, strict_mode=False, **options), None
+            options |= {"null_padding": True, "strict_mode": False, "quotechar": '"', "escapechar": '"'}
+            # One column more than the first rows have shows a later row that has too many cells.
+            width = len(self._connection.read_csv(pattern, **options).columns) + 1
+            return self._connection.read_csv(pattern, names=[f"c{index}" for index in range(width)], **options), None
         if isinstance(source, Mapping):
             columns = {str(name): np.atleast_1d(values) for name, values in source.items()}
             if len({values.shape for values in columns.values()}) != 1:

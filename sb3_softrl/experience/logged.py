@@ -113,9 +113,10 @@ def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
     for name, source in sources.items():
         for stored, array in zip(arrays_of(getattr(buffer, name)), arrays_of(select_rows(source, rows)), strict=True):
             stored[:] = array.reshape(stored.shape)
-    if keep_masks(buffer, model._mask_parts, wanted=data.masks is not None):
-        later = np.roll(data.masks, -1, axis=0)  # type: ignore[arg-type]
+    if data.masks is not None:
+        keep_masks(buffer, model._mask_parts, wanted=True)
+        later = np.roll(data.masks, -1, axis=0)
         later[last] = False if data.final_masks is None else data.final_masks
-        buffer.forbidden[:, 0] = ~np.stack([data.masks, later], axis=1)[rows]  # type: ignore[list-item]
+        buffer.forbidden[:, 0] = ~np.stack([data.masks, later], axis=1)[rows]
     buffer.full = True
     return buffer

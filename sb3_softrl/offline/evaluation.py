@@ -19,8 +19,9 @@ from sb3_softrl.offline.players import Player
 __all__ = ["OfflineEstimate", "evaluate_offline"]
 
 METHODS = ("importance", "weighted", "per_decision", "weighted_per_decision", "fitted_q", "doubly_robust")
-# Below this many effective episodes, unequal weights leave the interval too narrow. With equal ones, fewer will do.
-_FEW, _VERY_FEW = 60, 10
+# The less equal the weights, the more effective episodes an interval needs: (their share of all, the fewest).
+_VERY_FEW = 10
+_NEEDED = ((0.8, 60), (0.1, 500))
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def evaluate_offline(
     elif log_weights is not None:
         terms = sequential.doubly_robust(episodes, log_weights, data.rewards, values.q, values.v)
     if values is not None and method == "fitted_q":
-        starts, degrees = values.v[episodes.first], len(values.replicates) - 1
+        starts, degrees = values.v[episodes.first], len(values.replicates) - 1.0
         mean, error = starts.mean(), np.sqrt(degrees * values.replicates.var())
         _doubt_fit(None if log_weights is None else terms - starts, error, data.n_episodes)
     else:
@@ -140,7 +141,7 @@ def _effective_size(method: str, episodes: Episodes, log_weights: np.ndarray, re
         size = float(sizes[-1])
     else:
         size = float(shares.sum() / (shares / np.maximum(sizes, 1)).sum())
-    if size < _VERY_FEW or size < min(_FEW, 0.8 * n_episodes):
+    if size < _VERY_FEW or any(size < min(share * n_episodes, fewest) for share, fewest in _NEEDED):
         advice = "" if size > 0.8 * n_episodes else ", judge a policy nearer to the logger, or lower gamma"
         advice += " and use method='doubly_robust'" if advice and method in METHODS[:2] else ""
         warnings.warn(

@@ -116,7 +116,8 @@ class _Counts:
         means, unknown = self._means(rows, rewards[rows])
         means[unknown] = rewards[rows].mean()
         rows = rows[early[rows]]
-        return means, self._means(rows, sparse.diags_array(continues[rows]) @ self.averaged(rows + 1))[0].tocsr()
+        later = sparse.diags_array(continues[rows]) @ self.averaged(rows + (continues[rows] > 0))
+        return means, self._means(rows, later)[0].tocsr()
 
 
 class _RandomFeatures:

@@ -42,7 +42,7 @@ class Player:
         normalizer: VecNormalize | None = None,
     ) -> None:
         self._name, self._policy, self.deterministic = name, policy, deterministic
-        self.action_space = where.action_space
+        self.action_space: Any = (policy if isinstance(policy, BaseAlgorithm) else where).action_space
         self.is_box = isinstance(self.action_space, spaces.Box)
         self.family: Any = None if self.is_box else discrete_family(self.action_space)
         self._model: Any = policy if isinstance(policy, BaseAlgorithm) else None
@@ -51,8 +51,6 @@ class Player:
             if isinstance(policy.policy, RecurrentActorCriticPolicy):
                 raise TypeError(f"{name} is recurrent, so one observation does not tell what it would do")
             self._normalizer = normalizer_of(policy) or normalizer
-            self.action_space = policy.action_space
-            self.family = None if self.is_box else discrete_family(self.action_space)
             ours = isinstance(policy, SoftAlgorithm)
             explicit = isinstance(policy.policy, ActorCriticPolicy | MaskableActorCriticPolicy)
             self.has_probabilities = explicit or (not self.is_box and (ours or isinstance(policy, DQN)))

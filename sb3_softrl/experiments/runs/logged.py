@@ -60,7 +60,7 @@ def read_dataset(path: Path, columns: dict[str, Any] | None, owner: Any = None) 
                 )
             with blame("columns"):
                 arguments = Keywords.of(Dataset.from_table).fit(columns or {})
-            both = {name: getattr(owner, name, None) for name in ("observation_space", "action_space")}
+            both: Any = {name: getattr(owner, name, None) for name in ("observation_space", "action_space")}
             data = Dataset.from_table(path, **(both | arguments))
         if owner is not None:
             check_fit(owner, data, "the model" if hasattr(owner, "policy") else "the env")
