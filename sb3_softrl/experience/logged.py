@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_softrl.common.observations import Observations, arrays_of, select_rows
 from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.endings import usable_endings
 from sb3_softrl.datasets.members import bounds_of, codes_of, is_member
 from sb3_softrl.experience.replay_masks import keep_masks
 from sb3_softrl.experience.rollout_buffers import widen_actions
@@ -86,11 +87,12 @@ def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
     last, ended = np.cumsum(data.episode_lengths) - 1, data.terminated | (model.gamma == 0)
     dones, timeouts, kept = np.zeros((3, len(data)), bool)
     dones[last], timeouts[last], kept[:] = True, ~ended, True
-    unknown = np.full(data.n_episodes, data.final_observations is None)
+    known = np.full(data.n_episodes, data.final_observations is not None)
     if data.masks is not None:
-        unknown |= True if data.final_masks is None else ~data.final_masks.any(axis=1)
-    kept[last[unknown & ~ended]] = False
-    before = last[unknown & ~ended & (data.episode_lengths > 1)] - 1
+        known &= False if data.final_masks is None else data.final_masks.any(axis=1)
+    lost = ~usable_endings(data, known | (model.gamma == 0))
+    kept[last[lost]] = False
+    before = last[lost & (data.episode_lengths > 1)] - 1
     dones[before] = timeouts[before] = True
     if not kept.any():
         raise ValueError(

@@ -52,6 +52,9 @@ def load_model(
     saved.setdefault("autoscale", False)  # A file from before the argument existed trains on as it did.
     env = saved.pop("env", None) if env is None else _adopt_env(cls, env, saved, force_reset)
     model = cls(policy=saved["policy_class"], env=env, device=device, _init_setup_model=False)
+    # These are assigned last, since they may stand for tensors.
+    properties = {name for name in changes.keys() - saved.keys() if getattr(getattr(cls, name, None), "fset", None)}
+    assigned = {name: changes.pop(name) for name in properties - vars(model).keys()}
     if unknown := changes.keys() - saved.keys() - vars(model).keys():
         raise TypeError(f"{cls.__name__} has no argument {min(unknown)!r}")
     changed = {name for name, value in changes.items() if name in cls._adapted and value != saved.get(name)}
@@ -77,6 +80,8 @@ def load_model(
         with limits.networks_within(archive.label, [params, tensors]) if safe else nullcontext():
             model._setup_model()
         _load_weights(model, archive, params, tensors)
+    for name, value in assigned.items():
+        setattr(model, name, value)
     return model
 
 

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from scipy import sparse
 
 from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.endings import usable_endings
 
 
 def pairs_of(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -27,7 +28,7 @@ def count_dynamics(data: Dataset) -> tuple[Any, np.ndarray, np.ndarray, np.ndarr
     (states, actions), last = pairs_of(data), np.cumsum(data.episode_lengths) - 1
     n_states, n_actions = int(data.observation_space.n), int(data.action_space.n)
     next_states, known = data.next_observations - data.observation_space.start, np.ones(len(data), bool)
-    known[last] = data.terminated | (data.final_observations is not None)
+    known[last] = usable_endings(data, np.full(data.n_episodes, data.final_observations is not None))
     visited, endings = np.bincount(states, minlength=n_states) > 0, last[data.terminated]
     # An ending has a state of its own only if that is known, and no episode goes on from there.
     nowhere = endings[visited[next_states[endings]]]
