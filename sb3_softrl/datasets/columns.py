@@ -42,9 +42,13 @@ def read_table(
     )
     table = Table(source, kinds)
     columns = table.read(kinds, known)
+    order, lengths = _episodes(
+        [columns[name].values for name in names["episode"]], len(columns[names["action"][0]].values)
+    )
+    for name in (name for name in kinds if kinds[name] == "id"):
+        del columns[name]
     for pair in zip(names["observation"], names["next_observation"], strict=False):
         columns |= _with_shared_labels(table, {name: columns[name] for name in pair})
-    n_rows = len(columns[names["action"][0]].values)
 
     actions, action_space = _values(table, columns, names["action"], action_space, "action_space")
     if names["observation"]:
@@ -53,7 +57,7 @@ def read_table(
             observation_space = _observation_space(table, names["observation"], both, single)
         observations, _ = _values(table, columns, names["observation"], observation_space, "observation_space")
     else:
-        observations, observation_space = np.zeros(n_rows, np.int64), spaces.Discrete(1)
+        observations, observation_space = np.zeros(len(actions), np.int64), spaces.Discrete(1)
     fields = {"observations": observations, "actions": actions}
     for name in names["reward"]:
         fields["rewards"] = columns[name].values
@@ -66,7 +70,6 @@ def read_table(
     if names["masks"]:
         fields["masks"] = _masks(table, columns, names, action_space, actions)
 
-    order, lengths = _episodes([columns[name].values for name in names["episode"]], n_rows)
     last = np.cumsum(lengths) - 1 if isinstance(order, slice) else order[np.cumsum(lengths) - 1]
     episodes = {"episode_lengths": lengths, "terminated": _terminated(table, columns, names, last)}
     if names["next_observation"]:

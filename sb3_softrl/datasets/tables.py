@@ -17,7 +17,12 @@ MOST_LABELS = 1000
 _FIRST_ROWS = 1000
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
-_NO_NETWORK = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+# Trimming is slow, and few cells need it.
+_TRIMMED = "CASE WHEN {0} = '' OR prefix({0}, ' ') OR suffix({0}, ' ') THEN nullif(trim({0}), '') ELSE {0} END"
+# DuckDB downloads nothing, and keeps no copy of the file.
+_SETTINGS = dict.fromkeys(
+    ["autoinstall_known_extensions", "autoload_known_extensions", "enable_external_file_cache"], False
+)
 
 
 class Column(NamedTuple):
@@ -41,13 +46,13 @@ class Table:
             raise ImportError(
                 "Reading a table needs duckdb; in the sb3_softrl checkout, run: pip install '.[data]'"
             ) from None
-        self._error, self._connection = duckdb.Error, duckdb.connect(config=_NO_NETWORK)  # type: ignore[arg-type]
+        self._error, self._connection = duckdb.Error, duckdb.connect(config=_SETTINGS)  # type: ignore[arg-type]
         self._connection.execute("SET enable_progress_bar = false")
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the table"
         with self._reading():
             self._rows, header = self._open(source)
             self._cells = ['"' + name.replace('"', '""') + '"' for name in self._rows.columns]
-            self._texts = [f"nullif(trim({cell}::VARCHAR), '')" for cell in self._cells]
+            self._texts = [_TRIMMED.format(f"{cell}::VARCHAR") for cell in self._cells]
             first = self._rows.limit(_FIRST_ROWS).project(", ".join(self._texts)).fetchall()
         self._skipped, self._is_text = 0, header is None
         if header is None:
@@ -75,6 +80,9 @@ class Table:
                 return rows, rows.columns
             options: Any = {"header": False, "all_varchar": True, "hive_partitioning": False, "parallel": False}
             options |= {"null_padding": True, "strict_mode": False, "quotechar": '"', "escapechar": '"'}
+            options |= {"sample_size": 2 * _FIRST_ROWS}
+            # Given more memory, it would hold on to the parts of the file that it has read.
+            self._connection.execute("SET memory_limit = '120MB'; SET temp_directory = ''")
             # One column more than the first rows have shows a later row that has too many cells.
             width = len(self._connection.read_csv(pattern, **options).columns) + 1
             return self._connection.read_csv(pattern, names=[f"c{index}" for index in range(width)], **options), None
@@ -135,9 +143,11 @@ class Table:
         return f"coalesce(TRY_CAST({text} AS FLOAT), TRY_CAST({text} AS BOOLEAN)::FLOAT, 'nan')"
 
     def _key(self, name: str) -> str:
-        """A number that stands for the cell's text, and 0 for none."""
-        text = self._texts[self._index[name]]
-        return f"CASE WHEN {text} IS NULL THEN 0::UBIGINT ELSE hash({text}) END"
+        """A number that stands for the cell's text."""
+        return f"hash({self._texts[self._index[name]]})"
+
+    def _keys(self, texts: Sequence[str | None]) -> list[int]:
+        return [key for (key,) in self._connection.execute("SELECT hash(unnest(?::VARCHAR[]))", [texts]).fetchall()]
 
     def read(self, kinds: Mapping[str, str], labels: Mapping[str, Sequence[str]]) -> dict[str, Column]:
         """Read the columns in one pass, and refuse a cell that is blank or of another kind.
@@ -176,7 +186,7 @@ class Table:
         columns = {name: Column(arrays.pop(0)[rows]) for name in selected}
         for name, (values, _) in columns.items():
             if values.dtype.kind == "u":
-                self.require(name, values != 0, "")
+                self.require(name, values != self._keys([None])[0], "")
             elif kinds[name] == "flag":
                 self.require(name, (values == 0) | (values == 1), "it must be true or false, yes or no, or 1 or 0")
             else:
@@ -191,11 +201,11 @@ class Table:
                 f"{self.name}: {name!r} holds {len(present):,} different labels, such as {self._cell(name, 0)!r}, and "
                 f"the limit is {MOST_LABELS:,}. Leave the column out, or turn it into numbers."
             )
-        with self._reading():  # The first rows usually show every label.
-            for rows in (self._rows.limit(_FIRST_ROWS), self._rows):
-                text_of = dict(rows.project(f"{self._key(name)}, {self._texts[index]}").distinct().fetchall())
-                if text_of.keys() >= set(present.tolist()):
-                    break
+        sample = sorted(set(self._sample(name)))
+        text_of = dict(zip(self._keys(sample), sample, strict=True))
+        if not text_of.keys() >= set(present.tolist()):  # The first rows usually show every label.
+            with self._reading():
+                text_of = dict(self._rows.project(f"{self._key(name)}, {self._texts[index]}").distinct().fetchall())
         found = [text_of[key] for key in present.tolist()]
         if labels is None:
             labels = sorted(found)
