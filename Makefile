@@ -7,7 +7,7 @@ export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 export MKL_NUM_THREADS := 1
 
-.PHONY: install demo test test-slow test-oldest compat bench results docs lint format
+.PHONY: install demo test test-slow test-oldest compat bench results results-logs docs lint format
 
 install: $(READY)
 
@@ -55,11 +55,24 @@ compat: $(READY)
 bench: $(READY) .venv-sbx/.ready
 	$(BIN)/python -m tests.benchmarks.speed --sbx .venv-sbx/bin/python
 	$(BIN)/python -m tests.benchmarks.scale
+	$(BIN)/python -m tests.benchmarks.logs_scale
 
 # This takes hours. Run again, it keeps the finished runs in logs/results and resumes the others.
 results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
+
+# Each pins its own Gymnasium.
+.venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet $* Box2D pygame
+	touch $@
+
+results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
+	$(BIN)/python -m tests.benchmarks.estimates
+	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 101 102 --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m tests.benchmarks.logs inverse --imitation .venv-imitation/bin/python
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict --quiet

@@ -20,6 +20,7 @@ ALGORITHMS |= {"soft_ql": "SoftQL"}
 PEERS = {"REINFORCE": A2C, "SoftPG": A2C, "KLPPO": PPO, "TRPO": sb3_contrib.TRPO, "SoftDQN": DQN, "SoftQL": SAC}
 PAGES = [f"docs/algorithms/{page}.md" for page in ALGORITHMS]
 PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md", "docs/own_env.md"]
+PAGES += ["docs/algorithms/inverse_soft_q.md"]
 
 
 def run(page):
@@ -63,6 +64,14 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_page_on_logs_ends_in_a_policy_that_beats_the_logger(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    estimate = run("docs/logs.md")["estimate"]
+    assert estimate.confidence_interval[0] > estimate.logged_return
+    assert set(run("docs/datasets.md")["noisy"].probabilities.round(6)) == {0.1, 0.9}
 
 
 @pytest.mark.parametrize(("page", "name"), ALGORITHMS.items())

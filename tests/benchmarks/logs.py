@@ -23,6 +23,7 @@ from tests.benchmarks.units import make, masks_of, random_action, score
 EPISODES = 20
 # The env, the logged episodes, and τ.
 OFFLINE = {"Stock": (300, 10.0), "LunarLander-v3": (100, 0.1)}
+GRADIENT_STEPS, BATCH_SIZE = 50_000, 256
 HALF_TRAINED = 150_000
 # The env, the number of demonstrations, and the demonstrator's steps of training. The lander has Gymnasium's own rule.
 INVERSE = {"CartPole-v1": (3, 100_000), "Acrobot-v1": (3, 200_000), "LunarLander-v3": (10, None)}
@@ -87,8 +88,16 @@ def offline(options, name, seed):
     habit = cache(lambda: KLPPO("MlpPolicy", data(), seed=seed, device="cpu").imitate(data()))
 
     def improved():
-        model = SoftDQN("MlpPolicy", data(), prior=habit(), temperature=OFFLINE[name][1], seed=seed, device="cpu")
-        return scored(name, model.learn_offline(data()))
+        model = SoftDQN(
+            "MlpPolicy",
+            data(),
+            prior=habit(),
+            temperature=OFFLINE[name][1],
+            batch_size=BATCH_SIZE,
+            seed=seed,
+            device="cpu",
+        )
+        return scored(name, model.learn_offline(data(), GRADIENT_STEPS))
 
     rows = {"the logs": lambda: data().returns().mean(), "imitate": lambda: scored(name, habit())}
     rows["SoftDQN.learn_offline"] = improved

@@ -6,29 +6,29 @@ import sys
 
 import numpy as np
 
-GRADIENT_STEPS = ENV_STEPS = 20_000
+GRADIENT_STEPS, ENV_STEPS = 50_000, 20_000
 
 
 def by_d3rlpy(method, arrays, name, seed):
-    """Its defaults, but for standardised units and a rate, batch and target interval that suit 20,000 steps."""
+    """Its defaults, but for standardised units and a rate, batch and target interval that suit this budget."""
     import d3rlpy
     from d3rlpy.preprocessing import StandardObservationScaler, StandardRewardScaler
 
     d3rlpy.seed(seed)
     columns = (arrays[key] for key in ("observations", "actions", "rewards", "terminals", "timeouts"))
     data = d3rlpy.dataset.MDPDataset(*columns, action_size=int(arrays["n_actions"]))
-    common = {"observation_scaler": StandardObservationScaler(), "batch_size": 64, "learning_rate": 1e-3}
+    common = {"observation_scaler": StandardObservationScaler(), "batch_size": 256, "learning_rate": 1e-3}
     common["encoder_factory"] = d3rlpy.models.VectorEncoderFactory([64, 64])
     if method == "BC":
         config = d3rlpy.algos.DiscreteBCConfig(**common)
     else:
         config = d3rlpy.algos.DiscreteCQLConfig(
-            reward_scaler=StandardRewardScaler(), target_update_interval=100, **common
+            reward_scaler=StandardRewardScaler(), target_update_interval=250, **common
         )
     model, quiet = config.create(), d3rlpy.logging.NoopAdapterFactory()
     model.fit(
         data,
-        n_steps=GRADIENT_STEPS // (4 if method == "BC" else 1),
+        n_steps=GRADIENT_STEPS // (10 if method == "BC" else 1),
         n_steps_per_epoch=1000,
         logger_adapter=quiet,
         show_progress=False,
