@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.finetune --trl .venv-trl/bin/python
 
-It takes about an hour on one core. Run again, it keeps the finished runs in logs/finetune.
+It takes about 50 minutes on one core. Run again, it keeps the finished runs in logs/finetune.
 """
 
 import argparse
