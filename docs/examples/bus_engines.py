@@ -59,8 +59,10 @@ def draw(decisions, fit, width=8):
     axes.errorbar(
         miles, 100 * rates, spread, fmt="o", color="black", linewidth=0.8, label="observed, with 95% intervals"
     )
-    axes.set(xlabel="thousands of miles since the last replacement", ylabel="engines replaced, % a month")
-    axes.legend(frameon=False)
+    axes.set(
+        xlabel="thousands of miles since the last replacement", ylabel="engines replaced, % a month", ylim=(-0.5, 16)
+    )
+    axes.legend(frameon=False, loc="upper left")
     return figure
 
 

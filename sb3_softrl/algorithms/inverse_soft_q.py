@@ -24,6 +24,8 @@ from sb3_softrl.experience.statistics import Steps
 __all__ = ["InverseSoftQ"]
 
 _PULLS = np.array([1, -1], np.float32)
+# The weight of the pulls beside the likelihood. At 1 they undo what it teaches about states near the demonstrated ones.
+_PULL_WEIGHT = 0.02
 
 
 class InverseSoftQ(SoftOffPolicyAlgorithm):
@@ -68,10 +70,10 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         )
 
     def loss(self, now: QOutputs, batch: ReplayBatch) -> th.Tensor:
-        """``−τ·log π(a|s)`` on the demonstrated steps, plus ``(r − pull)²/2`` on all."""
-        demonstrated = batch.rewards >= 0
+        """``−τ·log π(a|s)`` on the demonstrated steps, plus ``weight·(r − pull)²/2`` on all."""
+        demonstrated, weight = batch.rewards >= 0, 1 if self._offline_interval else _PULL_WEIGHT
         log_probs = th.where(demonstrated, now.log_probs, 0)
-        return -self.current_temperature * log_probs + (now.q - batch.targets).square() / 2
+        return -self.current_temperature * log_probs + weight * (now.q - batch.targets).square() / 2
 
     def _sample(self, size: int) -> replay.Transitions:
         """Demonstrated and own steps in turn, with their pull in place of a reward. With no own steps it is 0."""

@@ -30,14 +30,18 @@ def test_the_exact_optimum_of_the_learned_reward_is_the_demonstrator(online):
 
 
 def test_the_loss_has_the_gradient_of_iq_learns_objective():
-    """``−E_demonstrated[r] + E[V − γV'] + E[r²]/2``, less the own steps' ``V − Q``, whose gradient has mean 0."""
+    """``−E_demonstrated[r] + E_mixed[V − γV'] + share·E[r²]/2``, where own steps have that share of the mixture.
+
+    Their ``V − Q`` is left out, since its gradient has the mean 0.
+    """
+    share = 1 / 51
     seen = []
 
     class Watched(InverseSoftQ):
         def loss(self, now, batch):
             shown, r = batch.rewards > 0, now.q - (batch.targets - batch.rewards)
-            paper = -2 * shown * r + now.values + r.square() / 2 - ~shown * (now.values - now.q)
-            ours = super().loss(now, batch)
+            paper = shown * ((1 - share) * now.values - r) + ~shown * share * now.q + share * r.square() / 2
+            ours = (1 - share) * super().loss(now, batch)
             seen.append([th.autograd.grad(one.sum(), now.q_values, retain_graph=True)[0] for one in (ours, paper)])
             assert shown.tolist() == [True, False] * 4
             return ours
