@@ -49,6 +49,9 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         "n_steps": integer(1),
     }
 
+    # Coarser than the base's: the noise in its Q-values is much of what explores at a small τ.
+    _value_span = 20.0
+
     policy: DQNPolicy
 
     def __init__(

@@ -37,11 +37,12 @@ from sb3_softrl.common.observations import (
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.datasets.columns import encode
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
 from sb3_softrl.engines.updates import refuse_bad_step
-from sb3_softrl.experience.logged import SpacesOf
+from sb3_softrl.experience.logged import SpacesOf, table_of
 from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
 from sb3_softrl.experience.vector_env import as_vec_env
@@ -104,6 +105,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     target_entropy: float | None = None
     # `learn_offline` sets it: see `Prior.cutoff`.
     _prior_cutoff = 0.0
+    # The columns and labels of the table that the model was built on or has learned from.
+    _table: dict[str, Any] | None = None
 
     temperature: Schedulable
     engine: str
@@ -129,6 +132,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         """``settings`` are further arguments to keep as attributes, and ``kwargs`` are for SB3's class."""
         verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
         has_env = not isinstance(env, Dataset)
+        table = table_of(env)
         if env is not None:
             env = as_vec_env(maybe_make_env(SpacesOf(env) if isinstance(env, Dataset) else env, verbose))
             if isinstance(env, gym.Env | VecEnv):
@@ -145,7 +149,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         super().__init__(env=env, policy_kwargs=copy_kwargs("policy_kwargs", policy_kwargs), verbose=verbose, **kwargs)
         vars(self).update(own | settings)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
         if not has_env:
-            self.env = None
+            self.env, self._table = None, table
         self.prior = prior
         self._adapted_temperature: float | None = None
         self._trained_with_masks = False
@@ -566,6 +570,18 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         observations, masks, batched = self._read_query(observation, action_masks)
         probabilities = np.exp(log_softmax(self._action_params(observations, masks)[1].astype(np.float64)))
         return probabilities if batched else probabilities[0]
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """Those of the table that the model has learned from: for each column of labels, the label of each code."""
+        return copy.deepcopy((self._table or {}).get("labels", {}))
+
+    def encode(self, table: Any) -> np.ndarray:
+        """New rows of the table that the model has learned from, as a batch of observations for ``predict``.
+
+        :param table: As for ``Dataset.encode``.
+        """
+        return encode(table, (self._table or {}).get("columns", {}), self.labels, self.observation_space)
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
         """Actions for the env, drawn without touching the generators that training uses."""

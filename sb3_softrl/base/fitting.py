@@ -19,7 +19,7 @@ from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, select_rows
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.experience.logged import SpacesOf, check_fit, in_layout_of
+from sb3_softrl.experience.logged import SpacesOf, check_fit, check_table, in_layout_of, table_of
 from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.storage.normalizer import observation_moments
 
@@ -73,6 +73,8 @@ def fitting(
     """``rewards`` are those that autoscale should prepare for, if any are known."""
     gradient_steps = integer(0)("gradient_steps", gradient_steps)
     check_fit(model, data)
+    check_table(model.prior, data, "prior")
+    model._table = model._table or table_of(data)
     model.start_time = time.time_ns()
     model.num_timesteps *= not reset_num_timesteps
     model._total_timesteps = model.num_timesteps + gradient_steps

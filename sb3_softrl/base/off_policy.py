@@ -487,7 +487,9 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             hold_to_logs(self, data)
             try:
                 self._collecting = False
-                learn_offline(self, data, fit)
+                learn_offline(
+                    self, data, fit, type(self).loss is SoftOffPolicyAlgorithm.loss and not self._has_own("train")
+                )
             finally:
                 self._collecting = collecting
         if self._reads_rewards and self.num_timesteps:

@@ -5,21 +5,25 @@ import warnings
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_softrl.base.fitting import Fit, inputs_of
-from sb3_softrl.common.errors import LearningWarning
+from sb3_softrl.common.errors import LearningWarning, require_finite
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.experience.logged import as_buffer
+from sb3_softrl.policies.layers import last_layer
 from sb3_softrl.policies.priors import ModelPrior
 
 # Each update of the target network carries the rewards one step further, so a fit has at least this many.
 _FEWEST_BACKUPS = 200
 # The share of logged actions that the prior may come to forbid, and the most that its cutoff can be.
 _RARE, _HIGHEST_CUTOFF = 0.02, 0.3
+# The level is fitted on this many steps, except in this last share of a fit, where their noise would stay in it.
+_LEVEL_STEPS, _SETTLING = 1024, 0.2
 _LOGS, _LONGEST_CALL, _CHECKED_STEPS = 100, 50, 4096
 
 
@@ -47,18 +51,34 @@ def _log_prior(model: Any, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
     return observations, model._prior.log_probs(observations, None if data.masks is None else data.masks[rows])
 
 
-def learn_offline(model: Any, data: Dataset, fit: Fit) -> None:
-    """Call ``train`` while the dataset stands in for the replay buffer."""
+def learn_offline(model: Any, data: Dataset, fit: Fit, regresses: bool) -> None:
+    """Call ``train`` while the dataset stands in for the replay buffer. ``regresses`` is for the squared error."""
     own, model.replay_buffer = model.replay_buffer, as_buffer(model, data)
     try:
         total = model._total_timesteps
         model._offline_interval = interval = min(model.target_update_interval, max(total // _FEWEST_BACKUPS, 1))
         while n_steps := fit.claim(min(_LONGEST_CALL, interval - model._n_calls % interval)):
             model.train(gradient_steps=n_steps, batch_size=model.batch_size)
+            if regresses and model._n_calls % interval == 0 and model._current_progress_remaining > _SETTLING:
+                _fit_level(model)
             if model.num_timesteps * _LOGS // total > (model.num_timesteps - n_steps) * _LOGS // total:
                 fit.log("train/loss")
     finally:
         model.replay_buffer, model._offline_interval = own, None
+
+
+@th.no_grad()
+def _fit_level(model: Any) -> None:
+    """Move the last layer's bias by the mean error against the new targets, which is its least-squares step.
+
+    Gradient steps would build the values' common level in the hidden layers. Their noise then grows with it, the soft
+    maximum turns noise into a higher level, and with no new steps to correct it that can go on without bound.
+    """
+    steps = model._sample(_LEVEL_STEPS)
+    q = model._engine.q_values(steps.observations)[np.arange(_LEVEL_STEPS), steps.actions[:_LEVEL_STEPS]]
+    require_finite("mean error", error := float((model._targets(steps, _LEVEL_STEPS) - q).mean()))
+    for layer in last_layer(model.q_net):
+        layer.bias += error
 
 
 def check_result(model: Any, data: Dataset) -> None:
@@ -80,5 +100,6 @@ def check_result(model: Any, data: Dataset) -> None:
         rewards
     ).mean() * horizon
     if (value := soft_maximum(q, temperature, log_prior).mean()) > most > 0:
-        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to. {advice}."
+        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to. {advice}, "
+        message += "take more gradient_steps, or lower gamma."
         warnings.warn(message, LearningWarning, stacklevel=3)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_softrl.datasets.members import bounds_of, choices_of, is_member, is_permitted
+from sb3_softrl.datasets.spelling import in_natural_order
 from sb3_softrl.datasets.tables import Column, Table
 
 Names = str | Sequence[str] | None
@@ -35,7 +36,11 @@ def read_table(
     _check_arguments(names, known)
     single = isinstance(roles["observation"], str)
     is_vector = isinstance(observation_space, spaces.Box) or (observation_space is None and not single)
-    kinds = dict.fromkeys(names["episode"], "id") | dict.fromkeys([*names["terminated"], *names["masks"]], "flag")
+    kinds = (
+        dict.fromkeys(names["episode"], "id")
+        | dict.fromkeys(names["time"], "time")
+        | dict.fromkeys([*names["terminated"], *names["masks"]], "flag")
+    )
     kinds |= dict.fromkeys([*names["observation"], *names["next_observation"]], "feature" if is_vector else "choice")
     kinds |= dict.fromkeys(names["action"], "choice") | dict.fromkeys(
         [*names["reward"], *names["probability"]], "number"
@@ -45,8 +50,12 @@ def read_table(
     order, lengths = _episodes(
         [columns[name].values for name in names["episode"]], len(columns[names["action"][0]].values)
     )
+    for name in names["time"]:
+        order = _in_time(table, name, columns[name].values, order, lengths)
     for name in (name for name in kinds if kinds[name] == "id"):
         del columns[name]
+    for name in (name for name in names["time"] if columns[name].labels):
+        raise ValueError(f"{table.name}: {name!r} is the time, so it cannot also be read as labels")
     for pair in zip(names["observation"], names["next_observation"], strict=False):
         columns |= _with_shared_labels(table, {name: columns[name] for name in pair})
 
@@ -87,7 +96,11 @@ def read_table(
     }
 
 
-def encode(source: Any, names: list[str], labels: Mapping[str, list[str]], space: spaces.Space) -> np.ndarray:
+def encode(
+    source: Any, roles: Mapping[str, list[str]], labels: Mapping[str, list[str]], space: spaces.Space
+) -> np.ndarray:
+    if not (names := roles.get("observation")):
+        raise ValueError("There is nothing to encode: the observations did not come from the columns of a table")
     table = Table(source, names)
     columns = table.read(dict.fromkeys(names, "choice"), {name: labels[name] for name in names if name in labels})
     return _values(table, columns, names, space, "observation_space")[0]
@@ -100,7 +113,7 @@ def _spelled(label: Any) -> str:
 def _check_arguments(names: dict[str, list[str]], labels: dict[str, list[str]]) -> None:
     if not names["action"]:
         raise ValueError("action must name a column")
-    for role in ("reward", "probability", "terminated"):
+    for role in ("reward", "probability", "terminated", "time"):
         if len(names[role]) > 1:
             raise ValueError(f"{role} must name one column, got {names[role]}")
     if names["next_observation"] and len(names["next_observation"]) != len(names["observation"]):
@@ -124,8 +137,9 @@ def _with_shared_labels(table: Table, pair: dict[str, Column]) -> dict[str, Colu
         return pair
     if None in lists:
         raise ValueError(f"{table.name}: of {list(pair)} one holds numbers and one labels; list both kinds in labels=")
-    labels = sorted({label for listed in lists for label in listed or ()})
-    return {name: Column(np.searchsorted(labels, one.labels or [])[one.values], labels) for name, one in pair.items()}
+    labels = in_natural_order({label for listed in lists for label in listed or ()})
+    codes = {name: np.array([labels.index(label) for label in one.labels or ()]) for name, one in pair.items()}
+    return {name: Column(codes[name][one.values], labels) for name, one in pair.items()}
 
 
 def _is_discrete(column: Column) -> bool:
@@ -206,7 +220,9 @@ def _masks(
     if len(names["masks"]) != (width := int(choices_of(space).sum())):
         raise ValueError(f"masks must name one column for each of the {width} choices of {space}, got {names['masks']}")
     masks = np.stack([columns[name].values > 0 for name in names["masks"]], axis=1)
-    table.require(names["action"][0], is_permitted(space, actions, masks), "that row's masks forbid its action")
+    labels = columns[names["action"][0]].labels
+    order = f"; they must be in the order of the labels, {labels}" if labels else ""
+    table.require(names["action"][0], is_permitted(space, actions, masks), f"that row's masks forbid its action{order}")
     return masks
 
 
@@ -226,6 +242,15 @@ def _episodes(keys: list[np.ndarray], n_rows: int) -> tuple[Any, np.ndarray]:
     return np.argsort(numbers, kind="stable"), np.bincount(numbers)
 
 
+def _in_time(table: Table, name: str, times: np.ndarray, order: Any, lengths: np.ndarray) -> np.ndarray:
+    rows, numbers = np.arange(len(times))[order], np.repeat(np.arange(len(lengths)), lengths)
+    rows = rows[np.lexsort((times[rows], numbers))]
+    distinct = np.ones(len(rows), bool)
+    distinct[rows[1:]] = (np.diff(times[rows]) != 0) | (np.diff(numbers) != 0)
+    table.require(name, distinct, "an earlier row of its episode has the same time")
+    return rows
+
+
 def _terminated(table: Table, columns: dict[str, Column], names: dict[str, list[str]], last: np.ndarray) -> np.ndarray:
     is_whole = not (names["episode"] or names["next_observation"])
     if not names["terminated"]:
@@ -233,7 +258,8 @@ def _terminated(table: Table, columns: dict[str, Column], names: dict[str, list[
     flags = columns[name := names["terminated"][0]].values > 0
     in_order = ~flags
     in_order[last] = True
-    table.require(name, in_order, "later rows have the same episode; give each episode a name of its own")
+    rule = "later rows have the same episode; give each episode a name of its own, or order its rows with time="
+    table.require(name, in_order, rule)
     if is_whole and not flags.all():
         warnings.warn(
             f"Without episode=, each row is an episode of one step, although {name!r} says that some go on. Add a "

@@ -86,6 +86,7 @@ class Dataset:
         observation: Names = None,
         reward: str | None = None,
         episode: Names = None,
+        time: str | None = None,
         probability: str | None = None,
         terminated: str | None = None,
         masks: Sequence[str] | None = None,
@@ -94,13 +95,14 @@ class Dataset:
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
     ) -> "Dataset":
-        """Read a table with one row per step, in order of time within each episode. It needs the ``data`` extra.
+        """Read a table with one row per step. It needs the ``data`` extra.
 
         :param table: The path of a CSV or Parquet file, a DataFrame, or a dict of columns.
         :param action: Integers or labels are Discrete, or MultiDiscrete in several columns. Other numbers are a Box.
         :param observation: One column of integers or labels is Discrete. A list is a Box, with labels one-hot.
         :param reward: What the step earned.
         :param episode: The column or columns that name a row's episode. Without it each row is a whole episode.
+        :param time: Numbers or ISO dates that order each episode's rows. Without it they must be in order.
         :param probability: The logger's probability of the logged action.
         :param terminated: True in the last row of an episode that came to its end. Without it each was cut off.
         :param masks: One column for each choice, true where it was allowed.
@@ -110,7 +112,12 @@ class Dataset:
         :param action_space: Likewise.
         """
         roles = {"action": action, "observation": observation, "reward": reward, "episode": episode, "masks": masks}
-        roles |= {"probability": probability, "terminated": terminated, "next_observation": next_observation}
+        roles |= {
+            "time": time,
+            "probability": probability,
+            "terminated": terminated,
+            "next_observation": next_observation,
+        }
         return cls(**read_table(table, roles, labels, observation_space, action_space))
 
     @classmethod
@@ -217,11 +224,9 @@ class Dataset:
     def encode(self, table: Any) -> np.ndarray:
         """The rows of another table as a batch of observations, with this one's columns and labels, for ``predict``.
 
-        :param table: As for :meth:`from_table`. A dict may hold the single values of one row.
+        :param table: As for :meth:`from_table`. It may also be one row as a dict, or a list of such rows.
         """
-        if not self.columns.get("observation"):
-            raise ValueError("This dataset's observations did not come from the columns of a table")
-        return encode(table, self.columns["observation"], self.labels, self.observation_space)
+        return encode(table, self.columns, self.labels, self.observation_space)
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} steps in {self.n_episodes:,} episode{'s' * (self.n_episodes > 1)})"

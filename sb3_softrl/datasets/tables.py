@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from sb3_softrl.datasets.spelling import are_numbers, could_be_thousands, doubt_about, in_natural_order, plain
+
 MOST_LABELS = 1000
 
 # The header must be among this many rows, and they decide whether a column holds numbers or labels.
 _FIRST_ROWS = 1000
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 # Trimming is slow, and few cells need it.
 _TRIMMED = "CASE WHEN {0} = '' OR prefix({0}, ' ') OR suffix({0}, ' ') THEN nullif(trim({0}), '') ELSE {0} END"
 # DuckDB downloads nothing, and keeps no copy of the file.
@@ -86,6 +86,8 @@ class Table:
             # One column more than the first rows have shows a later row that has too many cells.
             width = len(self._connection.read_csv(pattern, **options).columns) + 1
             return self._connection.read_csv(pattern, names=[f"c{index}" for index in range(width)], **options), None
+        if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
+            source = {name: [row.get(name) for row in source] for name in source[0]}
         if isinstance(source, Mapping):
             columns = {str(name): np.atleast_1d(values) for name, values in source.items()}
             if len({values.shape for values in columns.values()}) != 1:
@@ -120,20 +122,21 @@ class Table:
     def _sample(self, name: str) -> list[str]:
         return [cell for row in self._first if (cell := row[self._index[name]]) is not None]
 
-    def _holds_numbers(self, name: str) -> bool:
+    def _has_decimal_commas(self, name: str) -> bool:
         cells = self._sample(name)
-        return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= len(cells)
+        return are_numbers(cells) and any("," in cell for cell in cells)
 
     def _holds_flags(self, name: str) -> bool:
         return {cell.lower() for cell in self._sample(name)} <= {"true", "false"}
 
     def _number(self, name: str, dtype: str = "DOUBLE") -> str:
-        cell, commas = self._cells[self._index[name]], [cell for cell in self._sample(name) if "," in cell]
-        if commas and all(map(_THOUSANDS.fullmatch, commas)):
-            raise ValueError(
-                f"{self.name}: in {name!r}, the comma of {commas[0]!r} may mark decimals or thousands. Save the "
-                "numbers with a decimal point, and no separator of thousands."
-            )
+        cell, commas = self._cells[self._index[name]], self._has_decimal_commas(name)
+        for mark in ",." if any(map(self._has_decimal_commas, self._index)) else "":
+            if doubtful := could_be_thousands(self._sample(name), mark):
+                raise ValueError(
+                    f"{self.name}: in {name!r}, the {mark!r} of {doubtful!r} may mark decimals or thousands. Save the "
+                    "numbers with a decimal point, and no separator of thousands."
+                )
         # Beside decimal commas a point would mark thousands, so it is made unreadable.
         text = f"translate({cell}, ',.', '.x')" if commas else cell
         return f"coalesce(TRY_CAST({text} AS {dtype}), 'nan')"
@@ -152,8 +155,8 @@ class Table:
     def read(self, kinds: Mapping[str, str], labels: Mapping[str, Sequence[str]]) -> dict[str, Column]:
         """Read the columns in one pass, and refuse a cell that is blank or of another kind.
 
-        :param kinds: For each column, ``"number"``, ``"flag"``, ``"id"``, ``"choice"`` for numbers or labels, or
-            ``"feature"`` for the same in single precision.
+        :param kinds: For each column, ``"number"``, ``"flag"``, ``"id"``, ``"time"``, ``"choice"`` for numbers or
+            labels, or ``"feature"`` for the same in single precision.
         :param labels: The labels of some columns, in order. Otherwise they are those found, sorted.
         """
         selected, textual = {}, []
@@ -161,7 +164,9 @@ class Table:
             free = kind in ("choice", "feature") and name not in labels
             if kind == "flag" or (free and self._holds_flags(name) and self._sample(name)):
                 selected[name] = self._flag(name)
-            elif kind == "number" or (free and self._holds_numbers(name)):
+            elif kind == "time" and not are_numbers(self._sample(name)):
+                selected[name] = f"coalesce(epoch(TRY_CAST({self._texts[self._index[name]]} AS TIMESTAMP)), 'nan')"
+            elif kind in ("number", "time") or (free and are_numbers(self._sample(name))):
                 selected[name] = self._number(name, "FLOAT" if kind == "feature" else "DOUBLE")
             else:
                 selected[name] = self._key(name)
@@ -190,7 +195,8 @@ class Table:
             elif kinds[name] == "flag":
                 self.require(name, (values == 0) | (values == 1), "it must be true or false, yes or no, or 1 or 0")
             else:
-                advice = "" if kinds[name] == "number" else ", as most cells there are, unless labels= lists them"
+                others = {"number": "", "time": ", or a date such as 2024-12-31"}
+                advice = others.get(kinds[name], ", as most cells there are, unless labels= lists them")
                 self.require(name, np.isfinite(values), f"it must be a finite number{advice}")
         return columns | {name: self._labelled(name, columns[name].values, labels.get(name)) for name in textual}
 
@@ -206,17 +212,13 @@ class Table:
         if not text_of.keys() >= set(present.tolist()):  # The first rows usually show every label.
             with self._reading():
                 text_of = dict(self._rows.project(f"{self._key(name)}, {self._texts[index]}").distinct().fetchall())
-        found = [text_of[key] for key in present.tolist()]
+        found = [text_of[key].strip() for key in present.tolist()]
         if labels is None:
-            labels = sorted(found)
-            by_lower = {label.casefold(): label for label in labels}
-            if twin := next((label for label in labels if by_lower[label.casefold()] != label), None):
-                raise ValueError(
-                    f"{self.name}: {name!r} holds both {twin!r} and {by_lower[twin.casefold()]!r}. Spell them alike, "
-                    "or list both in labels= if they differ."
-                )
-        position = {_plain(label): number for number, label in enumerate(labels)}
-        codes = np.array([position.get(_plain(label), -1) for label in found])[np.searchsorted(present, keys)]
+            labels = in_natural_order(set(found))
+            if doubt := doubt_about(labels):
+                self.require(name, keys != present[found.index(doubt[0])], f"{doubt[1]}, or list it in labels=")
+        position = {plain(label): number for number, label in enumerate(labels)}
+        codes = np.array([position.get(plain(label), -1) for label in found])[np.searchsorted(present, keys)]
         self.require(name, codes >= 0, f"it must be one of the labels {list(labels)}")
         return Column(codes, list(labels))
 
@@ -237,8 +239,3 @@ class Table:
         if (cell := self._cell(name, row)) is None:
             raise ValueError(f"{self._where(row)} has a blank cell in {name!r}; fill it in, or remove the row")
         raise ValueError(f"{self._where(row)} has {cell!r} in {name!r}, but {rule}")
-
-
-def _plain(label: str) -> str:
-    """A whole number is the same label with and without its ``.0``."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)

@@ -1,5 +1,6 @@
 """A dataset in the place of an env, and of a replay buffer."""
 
+import copy
 from typing import Any, NoReturn
 
 import gymnasium as gym
@@ -41,20 +42,46 @@ def _holds(space: Any, logged: Any) -> bool:
     )
 
 
+def table_of(data: Any) -> dict[str, Any] | None:
+    """What a model keeps of a table, to read others alike."""
+    is_table = isinstance(data, Dataset) and data.columns
+    return copy.deepcopy({"columns": data.columns, "labels": data.labels}) if is_table else None
+
+
+def check_table(model: Any, data: Any, name: str) -> None:
+    """Equal spaces can hide columns in another order, and codes that stand for other labels."""
+    if not (ours := getattr(model, "_table", None)) or not (theirs := table_of(data)):
+        return
+    for role in ("observation", "action"):
+        old, new = (table["columns"][role] for table in (ours, theirs))
+        if any(column in old and old.index(column) != at for at, column in enumerate(new)):
+            raise ValueError(
+                f"{name} has learned from the {role} columns {old}, in that order, but the dataset has {new}"
+            )
+        for first, second in zip(old, new, strict=False):
+            if (known := ours["labels"].get(first)) != (found := theirs["labels"].get(second)):
+                raise ValueError(
+                    f"{name} knows the labels {known} in {first!r}, but the dataset has {found}. Read the table with "
+                    "labels=model.labels."
+                )
+
+
 def check_fit(model: Any, data: Any, name: str = "the model") -> None:
     """A table's spaces come from the values in it, so they may be smaller than the model's. An env is checked alike."""
+    check_table(model, data, name)
     for kind in ("observation_space", "action_space"):
         ours, theirs = getattr(model, kind), getattr(data, kind)
-        masked = kind == "action_space" and getattr(data, "masks", None) is not None
-        fits = ours == theirs if masked else _holds(ours, theirs)
-        if not isinstance(data, Dataset):
-            if not fits or (kind == "action_space" and ours != theirs):
-                raise ValueError(f"{name} has the {kind} {ours}, but the env has {theirs}")
-        elif not fits or (data.labels.keys() & data.columns.get(kind[:-6], ()) and not _same_size(ours, theirs)):
-            raise ValueError(
-                f"{name} has the {kind} {ours}, but the dataset has {theirs}. Read a table with the model's {kind}=, "
-                "and with labels= as they were when the model was trained."
+        if isinstance(data, Dataset):
+            # With a label missing, those after it would have other codes.
+            labelled = data.labels.keys() & data.columns.get(kind.removesuffix("_space"), ())
+            exact = not isinstance(ours, spaces.Box) and (
+                labelled or (kind == "action_space" and data.masks is not None)
             )
+            other = f"the dataset has {theirs}. Read a table with the same {kind}=, and list all its labels in labels=."
+        else:
+            exact, other = kind == "action_space", f"the env has {theirs}"
+        if not (ours == theirs if exact else _holds(ours, theirs)):
+            raise ValueError(f"{name} has the {kind} {ours}, but {other}")
     if isinstance(data, Dataset) and isinstance(model.action_space, spaces.Box):
         inside = is_member(data.actions.reshape(len(data), -1), *bounds_of(model.action_space), False).all(axis=1)
         if not inside.all():
@@ -62,11 +89,6 @@ def check_fit(model: Any, data: Any, name: str = "the model") -> None:
                 f"{name} has the action_space {model.action_space}, but step {inside.argmin()} of the dataset has the "
                 f"action {data.actions[inside.argmin()]}"
             )
-
-
-def _same_size(ours: spaces.Space, theirs: spaces.Space) -> bool:
-    """With a label missing, those after it would have other codes."""
-    return isinstance(ours, spaces.Box) or ours == theirs
 
 
 def require_dataset(name: str, data: Any) -> Dataset:

@@ -6,17 +6,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
 
 from sb3_softrl.common.arguments import integer
-from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.common.spaces import check_observation_space
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experience.stepping import Stepper
 from sb3_softrl.experience.vector_env import as_vec_env
 from sb3_softrl.offline.players import Player
+from sb3_softrl.offline.rules import by_rule, is_rule
 from sb3_softrl.policies.distributions import discrete_family
 from sb3_softrl.policies.masks import FINAL_MASK, RecordFinalMask, read_masks
 
@@ -82,31 +83,10 @@ def _raw(env: Any) -> tuple[VecEnv, VecNormalize | None]:
 
 
 def _actor(policy: Any, env: VecEnv, first: Observations, deterministic: bool, normalizer: VecNormalize | None) -> Act:
-    if isinstance(policy, BaseAlgorithm) or not callable(policy) or _gives_probabilities(policy, env, first):
+    if not is_rule(policy, env.action_space, first):
         return Player("policy", policy, env, deterministic, normalizer).act
 
-    def by_rule(observations: Observations, masks: Any, rng: np.random.Generator) -> tuple[np.ndarray, None]:
-        rows = range(len(arrays_of(observations)[0]))
-        actions = np.array([policy(select_rows(map_arrays(np.array, observations), row)) for row in rows])  # type: ignore[arg-type]
-        if actions[0].size != np.prod(env.action_space.shape):  # type: ignore[arg-type]
-            raise ValueError(
-                f"The function in policy must map one observation to an action of {env.action_space}, or a batch of "
-                f"observations to a row of probabilities for each; for one observation it gave {actions[0].tolist()}"
-            )
-        return actions.reshape(-1, *env.action_space.shape), None  # type: ignore[misc]
-
-    return by_rule
-
-
-def _gives_probabilities(function: Callable[..., Any], env: VecEnv, observations: Observations) -> bool:
-    """Only a call can tell the two kinds of function apart."""
-    if isinstance(env.action_space, spaces.Box):
-        return False
-    try:
-        result = function(map_arrays(np.array, observations))
-    except (IndexError, KeyError, TypeError, ValueError):  # It is asked again, for one observation.
-        return False
-    return tuple(np.shape(result)) == (env.num_envs, discrete_family(env.action_space).parts[-1].stop)
+    return lambda observations, masks, rng: (by_rule(policy, env.action_space, observations), None)
 
 
 def _joined(parts: Any) -> Any:

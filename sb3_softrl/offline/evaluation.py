@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 from sb3_softrl.common.arguments import FRACTION, one_of
+from sb3_softrl.common.observations import select_rows
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.estimators.sequential import Episodes
@@ -15,6 +16,7 @@ from sb3_softrl.experience.logged import require_dataset
 from sb3_softrl.offline.coverage import Coverage
 from sb3_softrl.offline.fitted_q import fit_values
 from sb3_softrl.offline.players import Player
+from sb3_softrl.offline.rules import as_probabilities, is_rule
 
 __all__ = ["OfflineEstimate", "evaluate_offline"]
 
@@ -62,7 +64,7 @@ def evaluate_offline(
     """Estimate a policy's discounted reward over the logged horizon, without τ. It warns if the logs cannot tell.
 
     :param policy: A model, probabilities as (A,) or (S, A), or a function from a batch of observations to
-        probabilities. The dataset's masks apply to it.
+        probabilities, or from one observation to its action. The dataset's masks apply to it.
     :param dataset: Episodes with rewards, which the policy was not trained on.
     :param gamma: The discount.
     :param method: ``"importance"``, ``"weighted"``, ``"per_decision"``, ``"weighted_per_decision"``, ``"fitted_q"`` or
@@ -82,6 +84,8 @@ def evaluate_offline(
             f"method={method!r} needs the logger's probabilities, and the dataset has none. Name their column with "
             "probability=, or pass behavior= a model that has imitated the dataset, or use method='fitted_q'."
         )
+    if is_rule(policy, data.action_space, select_rows(data.observations, slice(2))):
+        policy = as_probabilities(policy, data.action_space)
     player, episodes = Player("policy", policy, data, deterministic), Episodes(data.episode_lengths, gamma)
     coverage, log_ratios, params = Coverage(data, player), np.empty(len(data)), []
     for rows, batch in player.batches(data):

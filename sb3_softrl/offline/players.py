@@ -58,7 +58,7 @@ class Player:
             as_itself: Any = SimpleNamespace(**both, get_vec_normalize_env=lambda: normalizer_of(policy))
             self._peer = None if ours or not self.has_probabilities else PriorModel(policy, as_itself)
         elif self.is_box:
-            raise TypeError(f"With Box actions, {name} must be a model, got {policy!r}")
+            raise TypeError(f"With Box actions, {name} must be a model, which has a density")
         elif policy is None:
             raise TypeError(f"{name} must be a model, probabilities or a function, got None")
         else:

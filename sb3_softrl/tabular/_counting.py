@@ -29,6 +29,9 @@ def count_dynamics(data: Dataset) -> tuple[Any, np.ndarray, np.ndarray, np.ndarr
     n_states, n_actions = int(data.observation_space.n), int(data.action_space.n)
     next_states, known = data.next_observations - data.observation_space.start, np.ones(len(data), bool)
     known[last] = usable_endings(data, np.full(data.n_episodes, data.final_observations is not None))
+    if data.n_episodes == len(data) and data.final_observations is None:
+        message = "Each episode has one step, so the dataset shows no dynamics. If that is a slip, pass episode=."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     visited, endings = np.bincount(states, minlength=n_states) > 0, last[data.terminated]
     # An ending has a state of its own only if that is known, and no episode goes on from there.
     nowhere = endings[visited[next_states[endings]]]

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl import KLPPO, Dataset, LearningWarning, SoftDQN, load
+from sb3_softrl import KLPPO, Dataset, LearningWarning, SoftDQN, evaluate_offline, load
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.benchmarks.real_envs import Stock, Warehouse
@@ -199,3 +199,28 @@ def test_a_model_of_a_table_is_a_prior_in_the_env():
     assert small("SoftDQN", env, prior=habit).learn(16)._n_updates
     habit.set_env(env)
     assert habit.learn(16)._n_updates
+
+
+def test_a_model_remembers_how_its_table_was_read():
+    table, columns = {"x": [1, 2], "kind": ["u", "v"], "a": ["go", "stay"], "r": [0, 1]}, {"action": "a", "reward": "r"}
+    model = reloaded(small("KLPPO", Dataset.from_table(table, observation=["x", "kind"], **columns)))
+    assert model.encode({"kind": "v", "x": 7}).tolist() == [[7, 0, 1]] and model.labels["a"] == ["go", "stay"]
+    with pytest.raises(ValueError, match=r"\['x', 'kind'\], in that order"):
+        evaluate_offline(model, Dataset.from_table(table, observation=["kind", "x"], **columns), method="fitted_q")
+    renamed = Dataset.from_table(table | {"a": ["walk", "stay"]}, observation=["x", "kind"], **columns)
+    with pytest.raises(ValueError, match=r"prior knows the labels \['go', 'stay'\]"):
+        small("SoftDQN", renamed, prior=model).learn_offline(renamed)
+
+
+def test_a_short_fit_of_noisy_rewards_does_not_blow_up():
+    rng, n = np.random.default_rng(0), 10_000
+    table = {
+        "s": rng.integers(8, size=n),
+        "a": rng.integers(3, size=n),
+        "r": rng.normal(50, 80, n),
+        "e": np.arange(n) // 10,
+    }
+    data = Dataset.from_table(table, observation="s", action="a", reward="r", episode="e")
+    model = SoftDQN("MlpPolicy", data, prior="uniform", temperature=5, seed=0).learn_offline(data, 2000)
+    exact = soft_value_iteration(TabularMDP.from_dataset(data), 0.99, 5, "uniform", horizon=200)
+    assert_allclose(model.soft_value(np.arange(8)), exact.v[0], rtol=0.25)

@@ -59,6 +59,7 @@ DIALECTS = {
     "a comma at the end of each row": CLEAN.replace("\n", ",\n"),
     "yes and no": CLEAN.replace("False", "no").replace("True", "YES"),
     "1 and 0": CLEAN.replace("False", "0.0").replace("True", "1"),
+    "non-breaking spaces": CLEAN.replace("8,Mon", "8,Mon\u00a0"),
     "interleaved": "".join(LINES[index] for index in (0, 1, 3, 4, 2, 5)),
     "a note of two lines": CLEAN.replace("closed\n", "closed,note\n").replace("True\n", 'True,"late,\nagain"\n'),
 }
@@ -102,7 +103,13 @@ def test_names_of_files_and_columns_stay_text(read, tmp_path):
         (CLEAN.replace("1,False", "1,True"), {}, "row 3 .* later rows have the same episode"),
         (CLEAN.replace("30.5", '"1,200"'), {}, "'1,200' may mark decimals or thousands"),
         (CLEAN.replace("30.5", "1,200"), {}, "row 2 .* more cells than the header"),
-        (CLEAN.replace("8,Mon", "8,mon"), {}, "both 'Mon' and 'mon'"),
+        (CLEAN.replace("8,Mon", "8,mon"), {}, "row 1 .* 'Mon' in 'day', but the column also holds 'mon'"),
+        (CLEAN.replace("many", "#N/A"), {}, "row 3 .* looks like a missing value"),
+        (CLEAN.replace("Mon", "$10").replace("Tue", "$5"), {}, "looks like an amount or a date"),
+        (CLEAN.replace("Tue", "2024-03-01"), {}, "row 2 .* looks like an amount or a date"),
+        (DIALECTS["decimal commas"].replace("30,5", "1.200"), {}, "'1.200' may mark decimals or thousands"),
+        (CLEAN.replace("b,9", "b,8"), {"time": "stock"}, "row 5 .* has the same time"),
+        (CLEAN, {"time": "day", "observation": "stock"}, "row 1 .* or a date such as"),
         (CLEAN, {"labels": {"order": ["none", "some"]}}, "row 3 .* 'many' in 'order', but it must be one of"),
         (CLEAN, {"action": "profit", "reward": None, "action_space": spaces.Discrete(5)}, "row 1 .* '1.5' .* outside"),
         (CLEAN, {"action_space": spaces.Discrete(2)}, "row 1 .* 'some' .* outside action_space"),
@@ -184,9 +191,21 @@ def test_masks_several_episode_columns_and_next_observations():
         Dataset.from_table(table, masks=["m1", "m0"], **columns)
 
 
+@pytest.mark.parametrize("times", [[10, 9, 5, 100], ["2024-02-01", "2024-01-31 18:00", "2023-01-01", "2024-02-01"]])
+def test_a_time_column_orders_the_rows_and_labels_sort_by_their_numbers(times):
+    table = {"e": list("xxyy"), "t": times, "a": ["W10", "W2", "W1", "W2"], "end": [1, 0, 0, 0]}
+    data = Dataset.from_table(table, action="a", episode="e", time="t", terminated="end")
+    assert (data.actions.tolist(), data.terminated.tolist(), data.labels) == (
+        [1, 2, 0, 1],
+        [1, 0],
+        {"a": ["W1", "W2", "W10"]},
+    )
+
+
 def test_new_rows_are_encoded_with_the_old_labels(read):
     data = read(CLEAN)
     assert data.encode({"day": "Tue", "stock": 3}).tolist() == [[3, 0, 1]]
+    assert data.encode([{"day": "Tue", "stock": 3}, {"day": "Mon", "stock": 0.5}]).tolist() == [[3, 0, 1], [0.5, 1, 0]]
     with pytest.raises(ValueError, match="'Sun' in 'day'"):
         data.encode({"day": "Sun", "stock": 3})
 

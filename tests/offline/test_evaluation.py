@@ -122,6 +122,11 @@ def test_a_model_its_mode_and_a_behavior_are_taken():
         evaluate_offline(TARGET, unknown, behavior=[0.5, 0.5, 0])
 
 
+def test_a_rule_for_one_observation_is_its_table():
+    by_rule = evaluate_offline(lambda state: int(state) % 3, LOGS, method="fitted_q")
+    assert by_rule == evaluate_offline(np.eye(3)[np.arange(5) % 3], LOGS, method="fitted_q")
+
+
 def test_few_effective_episodes_warn():
     with pytest.warns(EffectiveSampleSizeWarning, match="of 100 episodes"):
         evaluate_offline([0.9, 0.05, 0.05], LOGS.select(slice(100)), method="weighted")
@@ -155,7 +160,8 @@ def test_a_fit_that_the_rewards_contradict_warns():
     ("policy", "changes", "message"),
     [
         ([0.5, 0.5], {}, "policy must hold 3 probabilities"),
-        (lambda x: np.zeros(len(x)), {}, "function in policy .* must return probabilities"),
+        (lambda x: [0.2, 0.8], {}, "function in policy must map one observation to an action"),
+        (lambda x: 7, {}, "actions.0. is 7, but it lies outside"),
         (TARGET, {"rewards": None}, "no rewards"),
         (small("KLPPO"), {}, "policy has the observation_space Box"),
     ],

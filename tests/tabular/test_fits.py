@@ -99,6 +99,8 @@ def test_counted_dynamics_follow_the_stated_rules():
         [1, 0, 0],
         [0, 0, 1],
     )
+    with pytest.warns(RuntimeWarning, match="shows no dynamics"):
+        TabularMDP.from_dataset(Dataset.from_table({"s": [0, 0], "a": [0, 1]}, observation="s", action="a"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert fit_reward(mdp, data, {"state 1": [0, 1]}).rewards.shape == (3, 2)
