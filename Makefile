@@ -7,7 +7,7 @@ export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 export MKL_NUM_THREADS := 1
 
-.PHONY: install demo test test-slow test-oldest compat bench results results-logs docs lint format
+.PHONY: install demo test test-slow test-oldest compat bench results results-logs results-finetune docs lint format
 
 install: $(READY)
 
@@ -73,6 +73,15 @@ results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	$(BIN)/python -m tests.benchmarks.estimates
 	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 101 102 --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m tests.benchmarks.logs inverse --imitation .venv-imitation/bin/python
+
+.venv-trl/.ready:
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/pip install --quiet torch==2.13.0
+	.venv-trl/bin/pip install --quiet -c constraints.txt trl==1.20.0 -e ".[lm]"
+	touch $@
+
+results-finetune: $(READY) .venv-trl/.ready
+	$(BIN)/python -m tests.benchmarks.finetune --trl .venv-trl/bin/python
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict --quiet

@@ -40,6 +40,10 @@ nav:
       - TRPO: algorithms/trpo.md
       - SoftDQN: algorithms/soft_dqn.md
       - SoftQL: algorithms/soft_ql.md
+      - InverseSoftQ: algorithms/inverse_soft_q.md
+  - From logs:
+      - logs.md
+      - datasets.md
   - Using them:
       - own_env.md
       - temperature.md

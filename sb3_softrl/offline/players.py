@@ -44,7 +44,8 @@ class Player:
         self._name, self._policy, self.deterministic = name, policy, deterministic
         self.action_space: Any = (policy if isinstance(policy, BaseAlgorithm) else where).action_space
         self.is_box = isinstance(self.action_space, spaces.Box)
-        self.family: Any = None if self.is_box else discrete_family(self.action_space)
+        family: Any = None if self.is_box else discrete_family(self.action_space)
+        self.family = family
         self._model: Any = policy if isinstance(policy, BaseAlgorithm) else None
         if self._model is not None:
             check_fit(policy, where, name)

@@ -16,6 +16,7 @@ PACKAGES = [
     ".envs",
     ".estimators",
     ".experiments",
+    ".finetune",
     ".objectives",
     ".plugins",
     ".tabular",
