@@ -78,7 +78,7 @@ def _fit_level(model: Any) -> None:
     q = model._engine.q_values(steps.observations)[np.arange(_LEVEL_STEPS), steps.actions[:_LEVEL_STEPS]]
     require_finite("mean error", error := float((model._targets(steps, _LEVEL_STEPS) - q).mean()))
     for layer in last_layer(model.q_net):
-        layer.bias += error
+        layer.bias.add_(error)
 
 
 def check_result(model: Any, data: Dataset) -> None:
