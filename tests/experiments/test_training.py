@@ -14,6 +14,7 @@ import torch as th
 from stable_baselines3.common.results_plotter import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from sb3_softrl import Dataset
 from sb3_softrl.experience.stepping import is_passive
 from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, resume
 from sb3_softrl.experiments.runs import supervision
@@ -32,9 +33,13 @@ def test_every_registered_algorithm_trains_resumes_and_evaluates(algo, tmp_path)
         **dict.fromkeys(["ddpg", "sac", "td3", "tqc", "crossq", "soft_ql", "dqn", "qrdqn", "soft_dqn"], off_policy),
         **dict.fromkeys(["reinforce", "soft_pg"], short),
         "ars": {"n_delta": 1},
+        "inverse_soft_q": off_policy,
     }.get(algo, {})
-    env = "CartPole-v1" if "dqn" in algo else "OwnMasks-v0" if "mask" in algo else "Pendulum-v1"
+    env = "CartPole-v1" if "dqn" in algo or "inverse" in algo else "OwnMasks-v0" if "mask" in algo else "Pendulum-v1"
     options = {"env": env, "env_kwargs": {"max_episode_steps": 4}, "n_timesteps": 32, "eval_freq": 16}
+    if "inverse" in algo:
+        options["data"] = tmp_path / "shown.npz"
+        Dataset.collect([0.5, 0.5], env, episodes=3, seed=0).save(options["data"])
     run = interrupted(tmp_path, algo, {**params, "callback": signal_at(3, "SIGTERM", tmp_path)}, **options)
     result = evaluate(resume(run.path).path, episodes=2)
     assert 32 <= result.timesteps <= 40
