@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -33,9 +34,9 @@ def test_every_registered_algorithm_trains_resumes_and_evaluates(algo, tmp_path)
         **dict.fromkeys(["ddpg", "sac", "td3", "tqc", "crossq", "soft_ql", "dqn", "qrdqn", "soft_dqn"], off_policy),
         **dict.fromkeys(["reinforce", "soft_pg"], short),
         "ars": {"n_delta": 1},
-        "inverse_soft_q": off_policy,
+        "inverse_soft_q": {**off_policy, "train_freq": 16},
     }.get(algo, {})
-    env = "CartPole-v1" if "dqn" in algo or "inverse" in algo else "OwnMasks-v0" if "mask" in algo else "Pendulum-v1"
+    env = "OwnMasks-v0" if "mask" in algo else "CartPole-v1" if re.search("dqn|inverse", algo) else "Pendulum-v1"
     options = {"env": env, "env_kwargs": {"max_episode_steps": 4}, "n_timesteps": 32, "eval_freq": 16}
     if "inverse" in algo:
         options["data"] = tmp_path / "shown.npz"
