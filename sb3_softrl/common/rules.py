@@ -41,7 +41,13 @@ def schedulable(rule: Rule, first: Rule | None = None) -> Rule:
                 raise ValueError(f"{name} must be a number, a schedule or like 'lin_0.1', got {value!r}") from None
         if not is_schedule(value):
             return rule(name, value)
-        (first or rule)(f"the first value of the schedule {name}={value!r}", value_at(value, 1.0))
+        try:
+            start = value_at(value, 1.0)
+        except TypeError as error:
+            raise TypeError(
+                f"The schedule {name} must take the remaining progress, and give a number: {error}"
+            ) from error
+        (first or rule)(f"the first value of the schedule {name}={value!r}", start)
         return value
 
     return check

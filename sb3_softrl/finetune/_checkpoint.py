@@ -36,6 +36,9 @@ def _contents(modules: dict[str, nn.Module], optimizer: th.optim.Adam) -> tuple[
             optimizer.state[weight].update(step=step, exp_avg=th.zeros_like(weight), exp_avg_sq=th.zeros_like(weight))
         tensors |= {f"{role}/{name}": module.get_parameter(name) for role, module in modules.items()}
         tensors |= {f"adam/{key}/{name}": value for key, value in optimizer.state[weight].items()}
+    for name, module in modules["sampler"].named_modules():
+        if isinstance(scaling := getattr(module, "scaling", None), dict):  # LoRA's α/r, which no weight holds.
+            frozen[f"sampler/{name}"] = f"scaled by {list(scaling.values())}"
     for role, module in modules.items():
         lasting = module.state_dict()
         tensors |= {f"{role}/{name}": buffer for name, buffer in module.named_buffers() if name in lasting}
@@ -55,7 +58,7 @@ def write(folder: Path, state: dict[str, Any], modules: dict[str, nn.Module], op
 
 def read_into(folder: Path, modules: dict[str, nn.Module], optimizer: th.optim.Adam) -> dict[str, Any]:
     """Overwrite the tensors, and return the state. All of the file is read and checked before anything changes."""
-    path = folder / FILE_NAME
+    path = folder if folder.is_file() else folder / FILE_NAME
     with path.open("rb") as file:
         try:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))

@@ -13,17 +13,22 @@ from sb3_softrl.finetune._scores import brief
 
 
 def check_module(name: str, module: Any, *methods: str) -> None:
-    if not isinstance(module, nn.Module) or not all(callable(getattr(module, method, None)) for method in methods):
-        raise TypeError(
-            f"{name} must be a torch.nn.Module with {' and '.join(methods)}, got a {type(module).__name__}. "
-            "Wrap a model from transformers in LanguageModel."
-        )
+    wanted = f"{name} must be a torch.nn.Module with {' and '.join(methods)}"
+    if isinstance(module, type):
+        raise TypeError(f"{wanted}, got the class {module.__name__} itself. Pass {module.__name__}().")
+    missing = [method for method in methods if not callable(getattr(module, method, None))]
+    if missing or not isinstance(module, nn.Module):
+        found = f"a {type(module).__name__}" + (f", which has no {' and no '.join(missing)}" if missing else "")
+        raise TypeError(f"{wanted}, got {found}. Wrap a model from transformers in LanguageModel.")
 
 
 def trainable_weights(sampler: nn.Module) -> list[nn.Parameter]:
     weights = [weight for weight in sampler.parameters() if weight.requires_grad]
     if not weights:
-        raise ValueError("The sampler has no parameter with requires_grad=True, so there is nothing to tune")
+        raise ValueError(
+            "The sampler has no parameter with requires_grad=True, so there is nothing to tune. Open a saved adapter "
+            "with PeftModel.from_pretrained(model, folder, is_trainable=True)."
+        )
     if rough := {weight.dtype for weight in weights} & {th.float16, th.bfloat16}:
         raise ValueError(
             f"The sampler trains weights of {rough.pop()}, in which small steps are rounded away. Call its .float(), "
@@ -56,6 +61,8 @@ def frozen_copy(sampler: nn.Module) -> nn.Module:
     for module in frozen.modules():
         if hasattr(module, "disable_adapter_layers") and hasattr(module, "peft_config"):
             module.disable_adapter_layers()  # type: ignore[operator]
+        elif getattr(module, "_hf_peft_config_loaded", False):  # `transformers` has put the adapter in by itself.
+            module.disable_adapters()  # type: ignore[operator]
     return frozen.requires_grad_(False)
 
 

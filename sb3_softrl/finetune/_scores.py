@@ -1,5 +1,6 @@
 """Calling a score, which may fail."""
 
+import copy
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -36,8 +37,11 @@ def call_score(score: Score, inputs: Any, outputs: Any) -> np.ndarray:
         error.inputs, error.outputs = inputs, outputs
         return error
 
+    # What the score changes in place must not reach `log_prob`. The elements of a list of inputs stay the user's own.
+    own = {id(one): one for one in inputs} if isinstance(inputs, list) else {}
+    copies = copy.deepcopy((inputs, outputs), own)
     try:
-        values = score(inputs, outputs)
+        values = score(*copies)
     except Exception as error:
         raise failure(f"raised {brief(error)}") from error
     try:
@@ -51,7 +55,7 @@ def call_score(score: Score, inputs: Any, outputs: Any) -> np.ndarray:
     scores = np.full(count, np.nan)
     for row, value in enumerate(values):
         try:
-            scores[row] = float(value)
+            scores[row] = float(None if isinstance(value, str) else value)  # type: ignore[arg-type]
         except (TypeError, ValueError):
             raise failure(f"must be a number, but is {brief(value)}", row) from None
         if not np.isfinite(scores[row]):

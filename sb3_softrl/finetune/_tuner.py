@@ -22,6 +22,7 @@ from sb3_softrl.finetune._processes import Accelerated, OneProcess
 from sb3_softrl.finetune._samplers import check_module, frozen_copy, log_probs_of, trainable_weights, without_dropout
 from sb3_softrl.finetune._scores import Score, call_score
 from sb3_softrl.finetune._settings import check_settings, settings_at
+from sb3_softrl.finetune._symptoms import Symptoms
 from sb3_softrl.objectives import adapt_kl_coef, adapt_temperature_to_kl, sampled_kl, surrogate
 
 
@@ -115,6 +116,7 @@ class FineTuner:
         self._optimizer = th.optim.Adam(self._weights, fused=fused)
         self._seed: int = self._processes.gather([seed])[0]
         self._adapted: dict[str, float] = {}
+        self._symptoms = Symptoms()
         self.history: list[dict[str, float]] = []
         """What each step has logged."""
 
@@ -185,6 +187,7 @@ class FineTuner:
         for epoch in range(self.n_epochs):
             self._descend(batch, advantages, kl_weight, now["clip_range"], epoch)
 
+        self._symptoms.check(batch.scores.reshape(-1, self.group_size), batch.prior_kls, batch.lengths)
         log = self._summary([batch])
         log |= self._change_since(batch, log["length"])
         if now["target_prior_kl"] is not None:
@@ -210,11 +213,10 @@ class FineTuner:
         parts = [(inputs[i : i + size], outputs[i : i + size]) for i in range(0, len(inputs), size)]
         scores = call_score(self.score, inputs, outputs)
 
-        priors = self._log_probs("prior", parts)
         # If the batch is in one part, keeping its graph saves the first epoch a forward pass.
         keep_graph = learning and len(parts) == 1
         log_probs = [self._processes.log_probs(*parts[0])] if keep_graph else self._log_probs("sampler", parts)
-        lengths = _row_sums([part != 0 for part in log_probs])
+        priors, lengths = self._log_probs("prior", parts), _row_sums([part != 0 for part in log_probs])
         return _Batch(parts, log_probs, scores, _row_sums(log_probs) - _row_sums(priors), lengths)
 
     def _advantages(self, returns: np.ndarray) -> np.ndarray:

@@ -161,8 +161,9 @@ def test_it_learns_and_saves_for_from_pretrained(kind, auto, tmp_path):
     assert_allclose(again.log_prob(PROMPTS, drawn).detach(), lm.log_prob(PROMPTS, drawn).detach(), atol=1e-5)
 
 
-def with_adapter(kind):
+def with_adapter(kind, **settings):
     config = peft.LoraConfig(
+        **settings,
         r=2,
         lora_dropout=0.5,
         init_lora_weights=False,
@@ -189,6 +190,20 @@ def test_with_an_adapter_the_prior_is_the_same_weights_with_it_off(kind, tmp_pat
     lm.save_pretrained(tmp_path)
     again = LanguageModel(peft.PeftModel.from_pretrained(bare.model, tmp_path), bare.tokenizer, max_new_tokens=3)
     assert_allclose(again.log_prob(PROMPTS, drawn).detach(), tuned, atol=1e-5)
+
+
+def test_an_adapter_that_transformers_has_put_in_is_off_in_the_prior_too():
+    bare, adapted = sampler("llama"), sampler("llama")
+    adapted.model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    drawn, prior = adapted.sample(PROMPTS), tuner(adapted).prior
+    assert_allclose(prior.log_prob(PROMPTS, drawn), bare.log_prob(PROMPTS, drawn).detach(), atol=1e-6)
+    assert (adapted.log_prob(PROMPTS, drawn) - prior.log_prob(PROMPTS, drawn)).abs().max() > 0.01
+
+
+def test_a_file_from_an_adapter_of_another_scale_is_refused(tmp_path):
+    tuner(with_adapter("llama")).save(tmp_path)
+    with pytest.raises(ValueError, match=r"scaled by \[4.0\] there, and scaled by \[16.0\] here"):
+        tuner(with_adapter("llama", lora_alpha=32)).load(tmp_path / "tuner.npz")
 
 
 @pytest.mark.parametrize("build", [lambda: sampler("gpt2"), lambda: with_adapter("llama")], ids=["tied", "adapter"])
