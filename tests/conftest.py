@@ -15,6 +15,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    """Compile here, so that no test sees the notice or waits."""
+    from sb3_softrl.engines.fast.engine import compiling
+
+    compiling.load()
+
+
 @pytest.fixture(params=["autograd", "numpy"])
 def engine(request):
     return request.param

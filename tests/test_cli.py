@@ -39,7 +39,7 @@ def test_help_and_list_import_nothing_heavy(words):
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "sb3_softrl.cli" in imported
-    assert not imported & {"torch", "numpy", "gymnasium", "stable_baselines3", "rl_zoo3"}
+    assert not imported & {"torch", "numba", "numpy", "gymnasium", "stable_baselines3", "rl_zoo3"}
 
 
 def test_from_a_config_to_an_evaluated_and_plotted_model(softrl, tmp_path):

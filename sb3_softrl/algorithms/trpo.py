@@ -126,11 +126,8 @@ class TRPO(SoftOnPolicyAlgorithm):
             batch = batch.normalized()
         max_kl = self.scheduled_value("target_kl", 0)
         fraction, change = self._line_search(batch, self._natural_step(batch, max_kl), max_kl)
-        value_losses = [
-            self._engine.fit_values(rows)
-            for _ in range(self.n_critic_updates)
-            for rows in batch.minibatches(self.batch_size or batch.size, self._random.train)
-        ]
+        size, rng = self.batch_size or batch.size, self._random.train
+        value_losses = [loss for _ in range(self.n_critic_updates) for loss in self._engine.fit_epoch(batch, size, rng)]
         self._n_updates += 1
         self._symptoms.check_step(self, change.kl, max_kl, _IF_STALLED)
 

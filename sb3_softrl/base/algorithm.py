@@ -28,7 +28,7 @@ from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, chec
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import (
     Observations,
-    arrays_of,
+    count_rows,
     in_shape_of,
     map_arrays,
     network_space,
@@ -284,14 +284,17 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     # Following what user code has done to the model.
 
-    def _refresh(self) -> EngineT:
-        """Take up assigned arguments, and return an engine for the policy as it is now. Call it after user code."""
+    def _refresh(self, acting: bool = False) -> EngineT:
+        """Take up assigned arguments, and return an engine for the policy as it is now. Call it after user code.
+
+        :param acting: The engine will take no gradient step before the next call.
+        """
         if changed := self._assignments.changed(self):
             check_arguments(self, {name: rule for name, rule in self._rules.items() if name in changed})
             self._check_combinations()
             self._take_assignments(changed)
             self._assignments = self._watch_arguments()
-        if self._engine is None or not self._engine.serves(self.policy):
+        if self._engine is None or not self._engine.serves(self.policy, acting):
             with th.inference_mode(False):  # The weights move, and must stay ordinary tensors.
                 self._engine = self._autoscaler.attach(self._build_engine())
             if self.engine == "numpy" and self._engine.name != "numpy":
@@ -603,10 +606,11 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             tensors, batched = self.policy.obs_to_tensor(with_scalars_as_vectors(space, observation))
             observations = in_shape_of(space, map_arrays(lambda tensor: tensor.cpu().numpy(), tensors))
         check_finite("observation", observations)
-        self._warn_once(*self._normalizer.doubts_about(self._vec_normalize_env, observations))
+        if self._normalizer.current(self._vec_normalize_env) is not None:
+            self._warn_once(*self._normalizer.doubts_about(self._vec_normalize_env, observations))
         if action_masks is None:
             return observations, None, batched
-        return observations, read_masks(action_masks, self._mask_parts, len(arrays_of(observations)[0])), batched
+        return observations, read_masks(action_masks, self._mask_parts, count_rows(observations)), batched
 
     # Deployment. Its modules are imported on first use, since most runs need none of them.
 

@@ -201,9 +201,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 block, gradient_steps - done, block if self._collecting else interval - self._n_calls % interval
             )
             data = self._sample(size := batch_size * n_steps)
-            targets = self._targets(data, size)
-            for start in range(0, size, batch_size):
-                loss += self._descend(data, targets, slice(start, start + batch_size))[0]
+            loss += self._descend(data, self._targets(data, size), batch_size)[0]
             done += n_steps
             if not self._collecting:
                 self._n_calls += n_steps
@@ -254,12 +252,19 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         )
         return (data.rewards + data.discounts * values).astype(np.float32, copy=False)
 
-    def _descend(self, data: Transitions, targets: np.ndarray, rows: slice) -> tuple[float, np.ndarray]:
-        """One gradient step on some of the rows. Returns its loss, and each row's ``Q(s, a) − target`` before it."""
-        engine, weights = self._engine, None if data.weights is None else data.weights[rows]
+    def _descend(self, data: Transitions, targets: np.ndarray, batch_size: int) -> tuple[float, np.ndarray]:
+        """A gradient step on each ``batch_size`` rows. Returns the summed loss, and each row's ``Q(s, a) − target``."""
         if type(self).loss is SoftOffPolicyAlgorithm.loss:
-            observations = select_rows(data.observations, rows)
-            return engine.regress(observations, data.actions[rows], targets[rows], weights, self.max_grad_norm)
+            actions = data.actions[: len(targets)]
+            return self._engine.regress(
+                data.observations, actions, targets, data.weights, self.max_grad_norm, batch_size
+            )
+        starts = range(0, len(targets), batch_size)
+        steps = [self._descend_own_loss(data, targets, slice(start, start + batch_size)) for start in starts]
+        return sum(loss for loss, _ in steps), np.concatenate([errors for _, errors in steps])
+
+    def _descend_own_loss(self, data: Transitions, targets: np.ndarray, rows: slice) -> tuple[float, np.ndarray]:
+        engine, weights = self._engine, None if data.weights is None else data.weights[rows]
         # A loss need not know of weights, so it never sees a row that cannot be used.
         errors = np.zeros(rows.stop - rows.start, np.float32)
         usable = np.arange(len(errors)) if weights is None else np.flatnonzero(weights)
@@ -544,9 +549,10 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 callback.update_locals(locals())
                 continue_training = callback.on_step()
             if not passive:
-                self._refresh()
+                self._refresh(acting=True)
             # The env has moved on whatever the callback says, so the step is kept.
-            self._update_info_buffer(infos, dones)
+            if stepper.reported:
+                stepper.report(self._update_info_buffer, infos, dones)
             position = replay_buffer.pos
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             if holds_masks:
@@ -609,7 +615,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
         if deterministic:
             return super()._choose(observations, masks, deterministic)
-        q, log_prior = self._refresh().q_values(observations), self._prior.log_probs(observations, masks)
+        q, log_prior = self._refresh(acting=True).q_values(observations), self._prior.log_probs(observations, masks)
         return self._family.to_env(self._explore(q, log_prior, self._random.predict))
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
@@ -633,20 +639,20 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         )
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        q = self._refresh().q_values(observations)
+        q = self._refresh(acting=True).q_values(observations)
         return self._family, self._logits(q, self._prior.log_probs(observations, masks))
 
     def q_values(self, observation: Any, action_masks: Any = None) -> np.ndarray:
         """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``."""
         observations, masks, batched = self._read_query(observation, action_masks)
-        q = self._refresh().q_values(observations)
+        q = self._refresh(acting=True).q_values(observations)
         q = q if masks is None else np.where(masks, q, -np.inf)
         return q if batched else q[0]
 
     def soft_value(self, observation: Any, action_masks: Any = None) -> np.ndarray:
         """``V = τ·log Σₐ prior·exp(Q/τ)``: a scalar, or (n,) for a batch."""
         observations, masks, batched = self._read_query(observation, action_masks)
-        q = self._refresh().q_values(observations)
+        q = self._refresh(acting=True).q_values(observations)
         values = soft_maximum(q, self._network_temperature, self._prior.log_probs(observations, masks))
         return values if batched else values[0]
 

@@ -1,6 +1,8 @@
 """The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,7 +19,6 @@ from stable_baselines3.common.policies import (
     MultiInputActorCriticPolicy,
 )
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
@@ -27,7 +28,7 @@ from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
-from sb3_softrl.common.observations import Observations, arrays_of, as_batch, in_shape_of, select_rows
+from sb3_softrl.common.observations import Observations, as_batch, count_rows, in_shape_of, map_arrays, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
@@ -250,15 +251,16 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     # Acting.
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        engine = self._refresh()
-        allowed = self._prior.allowed(observations, masks, len(arrays_of(observations)[0]))
+        engine = self._refresh(acting=True)
+        allowed = self._prior.allowed(observations, masks, count_rows(observations))
         return engine.family, engine.params(observations, allowed)
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        if not self.use_sde or deterministic:
+        if deterministic:
             return super()._choose(observations, masks, deterministic)
-        engine = self._refresh()
-        return engine.family.to_env(engine.act(observations, masks, self._random.predict))
+        engine = self._refresh(acting=True)
+        allowed = self._prior.allowed(observations, masks, count_rows(observations))
+        return engine.family.to_env(engine.act(observations, allowed, self._random.predict))
 
     # Learning.
 
@@ -379,7 +381,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
         stepper = self._stepper_for(env)
         passive, absent = is_passive(callback), is_absent(callback)
-        lean = passive and rollout_buffers.is_stock(rollout_buffer)
+        stock = rollout_buffers.is_stock(rollout_buffer)
+        lean = passive and stock
         self.last_rollout = None
         is_complete = self._start_rollout(env, rollout_buffer, n_rollout_steps)
         self._reset_sde(env.num_envs)
@@ -388,6 +391,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         all_masks, all_rewards, log_priors, terminations, idle_steps = [], [], [], [], {}
         # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
         prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
+        as_tensor = th.from_numpy if self.device.type == "cpu" else partial(th.as_tensor, device=self.device)
         n_steps = 0
         finished = False
         while not finished:
@@ -397,8 +401,9 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             action_masks = self._prior.allowed(last_obs, stepper.masks(), env.num_envs)
             actions = engine.act(last_obs, action_masks, self._random.train) if lean or self.use_sde else None
             if not lean:
-                obs_tensor = obs_as_tensor(last_obs, self.device)  # type: ignore[arg-type]
-                actions, values, log_probs = self._act_and_evaluate(last_obs, action_masks, actions)
+                actions, *estimates = engine.decide(last_obs, action_masks, self._random.train, actions)
+                obs_tensor = map_arrays(as_tensor, last_obs)
+                values, log_probs = as_tensor(estimates[0][:, None]), as_tensor(estimates[1])
             if prior_per_step:
                 log_priors.append(self._prior.log_density(engine.family, last_obs, action_masks, actions))  # type: ignore[arg-type]
             clipped_actions = engine.family.to_env(actions)  # type: ignore[arg-type]
@@ -410,8 +415,9 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 if not callback.on_step():
                     self._last_obs, self._last_episode_starts = new_obs, dones
                     return False
-                engine = engine if passive else self._refresh()
-            self._update_info_buffer(infos, dones)
+                engine = engine if passive else self._refresh(acting=True)
+            if stepper.reported:
+                stepper.report(self._update_info_buffer, infos, dones)
             n_steps += 1
             earned = rewards
             for idx in stepper.ended if passive else ended(dones):
@@ -423,6 +429,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                     earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
             if lean:
                 rollout_buffers.write_step(rollout_buffer, last_obs, actions, earned, last_starts)  # type: ignore[arg-type]
+            elif stock and "add" not in vars(rollout_buffer):
+                rollout_buffers.write_step(rollout_buffer, last_obs, actions, earned, last_starts, estimates)  # type: ignore[arg-type]
             else:
                 rollout_buffer.add(last_obs, actions, earned, last_starts, values, log_probs)  # type: ignore[arg-type]
             all_rewards.append(rewards)
@@ -450,16 +458,6 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _act_and_evaluate(
-        self, observations: Observations, masks: np.ndarray | None, actions: np.ndarray | None
-    ) -> tuple[np.ndarray, th.Tensor, th.Tensor]:
-        """Actions, unless they are given, with the values and log-probabilities that a callback or buffer may read."""
-        params, values = self._engine.evaluate(observations, masks)
-        if actions is None:
-            actions = self._engine.family.sample(params, self._random.train)
-        log_probs = self._engine.family.log_prob(params, actions)
-        return actions, th.as_tensor(values[:, None], device=self.device), th.as_tensor(log_probs, device=self.device)
-
     def _reset_sde(self, n_envs: int) -> None:
         if self.use_sde:
             with th.no_grad():
@@ -486,7 +484,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         actions = family.from_buffer(flatten(buffer.actions))
         allowed = None if masks is None else flatten(masks)
         params, values = self._engine.evaluate(observations, allowed)
-        log_probs = family.log_prob(params, actions)
+        log_probs = self._engine.log_probs(params, actions)
         if rollout_buffers.is_stock(buffer):
             buffer.values[:], buffer.log_probs[:] = values.reshape(shape), log_probs.reshape(shape)
         if temperature > 0:
@@ -531,13 +529,17 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         return self._engine.descend(objective, batch.normalized() if self.normalize_advantage else batch)
 
     def _run_epochs(self, objective: Surrogate, batch: RolloutBatch) -> list[Losses]:
-        losses: list[Losses] = []
+        size, rng, losses = self.batch_size or batch.size, self._random.train, list[Losses]()
         for _ in range(self.n_epochs):
             self._n_updates += 1
-            for rows in batch.minibatches(self.batch_size or batch.size, self._random.train):
-                if (loss := self._descend(objective, rows)) is None:
-                    return losses
-                losses.append(loss)
+            if type(self).loss is SoftOnPolicyAlgorithm.loss:
+                taken = self._engine.run_epoch(objective, batch, size, self.normalize_advantage, rng)
+            else:
+                steps: Any = (self._descend(objective, rows) for rows in batch.minibatches(size, rng))
+                taken = list(takewhile(bool, steps))
+            losses += taken
+            if len(taken) * size < batch.size:  # `max_kl` has been passed.
+                break
         return losses
 
     def _log_update(self, batch: RolloutBatch, losses: list[Losses], change: Change | None = None) -> None:

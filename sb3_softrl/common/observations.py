@@ -21,8 +21,15 @@ def arrays_of(batch: Observations) -> list[np.ndarray]:
     return list(batch.values()) if isinstance(batch, dict) else [batch]
 
 
+def count_rows(batch: Observations) -> int:
+    return len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
+
+
 def select_rows(batch: Observations, index: np.ndarray | slice) -> Observations:
-    return {key: array[index] for key, array in batch.items()} if isinstance(batch, dict) else batch[index]
+    if isinstance(batch, dict):
+        return {key: select_rows(array, index) for key, array in batch.items()}
+    taken = type(batch) is type(index) is np.ndarray and index.dtype.kind == "i"
+    return batch.take(index, axis=0) if taken else batch[index]  # `take` is several times quicker.
 
 
 def as_batch(observation: Any) -> Observations:

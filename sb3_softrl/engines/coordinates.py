@@ -99,7 +99,7 @@ class Coordinates:
     ) -> None:
         self.layers = layers
         self.critic_weight = critic_weight
-        self._norms = norms
+        self.norms = norms
         self._placed = [
             (layer.weight, layer.bias, Units._make(memory_of(layer.weight.new_tensor(array)) for array in units))
             for layer, units in layers.items()
@@ -112,8 +112,8 @@ class Coordinates:
             for weight, bias, units in self._placed
             if weight in gradients and bias in gradients
         ]
-        records = [(gradient, self._norms[one]) for one, gradient in gradients.items() if one in self._norms]
-        return StandardStep(layers, records, len(self._norms))
+        records = [(gradient, self.norms[one]) for one, gradient in gradients.items() if one in self.norms]
+        return StandardStep(layers, records, len(self.norms))
 
     def convert(self, vector: np.ndarray, parameters: Sequence[th.Tensor], how: Callable[..., None]) -> np.ndarray:
         """A flat vector over ``parameters``, after ``Units.push`` or ``Units.pull``."""

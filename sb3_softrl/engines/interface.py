@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -83,8 +84,11 @@ class Engine(ABC):
     coordinates: Coordinates | None = None
 
     @abstractmethod
-    def serves(self, policy: object) -> bool:
-        """Whether this engine still computes what ``policy`` would. If not, it must be replaced."""
+    def serves(self, policy: object, acting: bool = False) -> bool:
+        """Whether this engine still computes what ``policy`` would. If not, it must be replaced.
+
+        :param acting: No gradient step will be taken before the next call, so a quicker check will do.
+        """
 
     @abstractmethod
     def tensor(self, array: np.ndarray) -> th.Tensor:
@@ -110,9 +114,34 @@ class PolicyEngine(Engine):
     def act(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample actions, as the buffer keeps them: counted from 0, and neither clipped nor squashed."""
 
+    def decide(
+        self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator, actions: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Actions, unless they are given, with the values and log-probabilities that a callback or buffer may read."""
+        params, values = self.evaluate(observations, masks)
+        actions = self.sample(params, rng) if actions is None else actions
+        return actions, values, self.log_probs(params, actions)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """``family.sample``, as quickly as this engine can."""
+        return self.family.sample(params, rng)
+
+    def log_probs(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The same for ``family.log_prob``."""
+        return self.family.log_prob(params, actions)
+
     @abstractmethod
     def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
         """Take one step on the objective, or on ``loss`` in its place. ``None`` means that ``max_kl`` prevented it."""
+
+    def run_epoch(
+        self, objective: Surrogate, batch: RolloutBatch, size: int, normalize: bool, rng: np.random.Generator
+    ) -> list[Losses]:
+        """Step on each minibatch, with its advantages normalised if asked, until ``max_kl`` prevents a step."""
+        steps = (
+            self.descend(objective, rows.normalized() if normalize else rows) for rows in batch.minibatches(size, rng)
+        )
+        return list(takewhile(bool, steps))  # type: ignore[arg-type]
 
     def _loss_at(
         self, params: th.Tensor, values: Any, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None
@@ -134,6 +163,10 @@ class PolicyEngine(Engine):
     @abstractmethod
     def fit_values(self, batch: RolloutBatch) -> float:
         """Take one step on the critic's squared error, changing no weight that the actor uses."""
+
+    def fit_epoch(self, batch: RolloutBatch, size: int, rng: np.random.Generator) -> list[float]:
+        """The same on each minibatch."""
+        return [self.fit_values(rows) for rows in batch.minibatches(size, rng)]
 
     @abstractmethod
     def actor_parameters(self) -> Sequence[th.Tensor]:
@@ -173,8 +206,12 @@ class QEngine(Engine):
         targets: np.ndarray,
         weights: np.ndarray | None,
         max_grad_norm: float,
+        batch_size: int,
     ) -> tuple[float, np.ndarray]:
-        """Take one step on the mean of ``weight·(Q(s, a) − target)²``. Return that loss, and each ``Q − target``."""
+        """For each ``batch_size`` rows, take a step on the mean of ``weight·(Q(s, a) − target)²``.
+
+        Returns the sum of those losses, and each row's ``Q − target`` before its step.
+        """
 
     @abstractmethod
     def descend(self, loss: QLoss, max_grad_norm: float) -> float:

@@ -10,16 +10,15 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine
 from sb3_softrl.engines.autograd.q_network import AutogradQEngine
-from sb3_softrl.engines.fast.actor_critic import NumpyPolicyEngine
 from sb3_softrl.engines.fast.coverage import obstacle
-from sb3_softrl.engines.fast.q_network import NumpyQEngine
 from sb3_softrl.engines.interface import PolicyEngine, QEngine
 from sb3_softrl.policies.distributions import Gaussian, discrete_family
 from sb3_softrl.policies.torch_distributions import SUPPORTED
 
 
-def _use_numpy(policy: Any, choice: str) -> bool:
-    return choice != "autograd" and obstacle(policy) is None
+def _use_autograd(policy: Any, choice: str) -> bool:
+    """Only otherwise is the fast engine imported, and with it Numba."""
+    return choice == "autograd" or obstacle(policy) is not None
 
 
 def _warn_of_own_predict(policy: Any, stock: Any) -> None:
@@ -33,7 +32,7 @@ def _warn_of_own_predict(policy: Any, stock: Any) -> None:
 def policy_engine(
     policy: Any, observation_space: spaces.Space, action_space: spaces.Space, choice: str
 ) -> PolicyEngine:
-    """The engine for an actor-critic policy: NumPy where it applies, unless ``choice`` is ``"autograd"``."""
+    """The engine for an actor-critic policy: the fast one where it applies, unless ``choice`` is ``"autograd"``."""
     distribution = getattr(policy, "action_dist", None)
     if hasattr(policy, "lstm_actor"):
         raise TypeError(f"Recurrent policies are not supported, got {type(policy).__name__}")
@@ -54,8 +53,11 @@ def policy_engine(
         )
     else:
         family = discrete_family(action_space)
-    engine = NumpyPolicyEngine if _use_numpy(policy, choice) else AutogradPolicyEngine
-    return engine(policy, observation_space, family)
+    if _use_autograd(policy, choice):
+        return AutogradPolicyEngine(policy, observation_space, family)
+    from sb3_softrl.engines.fast.actor_critic import FastPolicyEngine
+
+    return FastPolicyEngine(policy, observation_space, family)
 
 
 def q_engine(policy: Any, observation_space: spaces.Space, choice: str) -> QEngine:
@@ -63,4 +65,8 @@ def q_engine(policy: Any, observation_space: spaces.Space, choice: str) -> QEngi
     if not (hasattr(policy, "q_net") and hasattr(policy, "q_net_target")):
         raise TypeError(f"policy must be a DQNPolicy, with a q_net and a q_net_target; got {type(policy).__name__}")
     _warn_of_own_predict(policy, DQNPolicy)
-    return (NumpyQEngine if _use_numpy(policy, choice) else AutogradQEngine)(policy, observation_space)
+    if _use_autograd(policy, choice):
+        return AutogradQEngine(policy, observation_space)
+    from sb3_softrl.engines.fast.q_network import FastQEngine
+
+    return FastQEngine(policy, observation_space)

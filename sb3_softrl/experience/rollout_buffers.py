@@ -1,5 +1,6 @@
 """Writing into SB3's rollout buffers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,26 @@ def is_stock(buffer: RolloutBuffer) -> bool:
 
 
 def write_step(
-    buffer: RolloutBuffer, observations: Observations, actions: np.ndarray, rewards: np.ndarray, starts: np.ndarray
+    buffer: Any,
+    observations: Observations,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    starts: np.ndarray,
+    estimates: Sequence[np.ndarray] = (),
 ) -> None:
-    """``buffer.add`` without values and log-probabilities, which are cheaper to compute for all steps at once."""
-    position, n_envs = buffer.pos, buffer.n_envs
+    """``buffer.add``. The values and log-probabilities may be left out: for all steps at once they cost less."""
+    position = buffer.pos
     if isinstance(observations, dict):
-        for key, stored in buffer.observations.items():  # type: ignore[attr-defined]
+        for key, stored in buffer.observations.items():
             stored[position] = observations[key].reshape(stored.shape[1:])
     else:
-        buffer.observations[position] = observations.reshape(n_envs, *buffer.obs_shape)
-    buffer.actions[position] = actions.reshape(n_envs, -1)
+        buffer.observations[position] = observations if observations.ndim > 1 else observations[:, None]
+    buffer.actions[position] = actions if actions.ndim > 1 else actions[:, None]
     buffer.rewards[position] = rewards
     buffer.episode_starts[position] = starts
-    buffer.pos += 1
+    if estimates:
+        buffer.values[position], buffer.log_probs[position] = estimates
+    buffer.pos = position + 1
     buffer.full = buffer.pos == buffer.buffer_size
 
 

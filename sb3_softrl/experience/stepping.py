@@ -1,8 +1,9 @@
 """Stepping a VecEnv for a collector: masks, checks for bad numbers, and no work that nobody will look at."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, as_batch, map_arrays
-from sb3_softrl.experience.vector_env import VectorEnvAdapter
+from sb3_softrl.experience.vector_env import LazyInfos, VectorEnvAdapter
 from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
 from sb3_softrl.storage.normalizer import observation_moments
 
 Step = tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
+_IMMUTABLE = (int, float, str, np.number, np.bool_, type(None))
 _PASSIVE = {
     f"{callbacks.__name__}.{name}"
     for name in (
@@ -53,6 +55,8 @@ def is_absent(callback: Any) -> bool:
 
 def ended(dones: np.ndarray) -> Sequence[int]:
     """The envs whose episode has just ended. On most steps there are none."""
+    if len(dones) > 16:
+        return dones.nonzero()[0].tolist()
     flags = dones.tolist()
     return [index for index, done in enumerate(flags) if done] if any(flags) else ()
 
@@ -104,8 +108,15 @@ class Stepper:
         self.idle: np.ndarray | None = None
         self._adapter = inner if isinstance(inner := layers_of(env)[-1], VectorEnvAdapter) else None
         self._normalizer = unwrap_vec_normalize(env)
-        self._foreign = any(not type(layer).__module__.startswith("stable_baselines3.") for layer in layers_of(env))
-        self._plain = type(env) is DummyVecEnv and env.keys == [None] and not {"step", "step_wait"} & set(vars(env))
+        known = "stable_baselines3.", VectorEnvAdapter.__module__
+        self._foreign = any(not type(layer).__module__.startswith(known) for layer in layers_of(env))
+        stock = type(inner) is DummyVecEnv and not {"step", "step_wait"} & set(vars(inner))
+        self._dummy: Any = inner if stock else None
+        # Straight under VecNormalize, a bad number is found before it gets into the statistics.
+        direct = self._normalizer is not None and self._normalizer.venv is self._dummy
+        self._guarded = None if direct else self._normalizer
+        #: Whether the last step's infos may tell of an episode.
+        self.reported = True
 
     def masks(self) -> np.ndarray | None:
         """The masks of the envs' current states."""
@@ -118,40 +129,69 @@ class Stepper:
 
     def step(self, actions: np.ndarray, passive: bool) -> Step:
         """Step, and stop the run at the first number that is not finite."""
+        if self.env is self._dummy:
+            return self._step_dummy(actions, passive)
         if self._adapter is not None:
             self.idle = self._adapter.resetting if self._adapter.resetting.any() else None
-        if self._normalizer is not None:
-            with checked_statistics(self._normalizer):
-                observations, rewards, dones, infos = self.env.step(actions)
-                check_finite("reward", self._normalizer.old_reward)
-        elif passive and self._plain:
-            observations, rewards, dones, infos = self._step_plain(actions)
+        if self.env is self._adapter and passive:
+            observations, rewards, dones, infos = self._adapter.step_lazily(actions)
+        elif self._guarded is None:
+            observations, rewards, dones, infos = self._step_wrappers(actions, passive)
         else:
-            observations, rewards, dones, infos = self.env.step(actions)
+            with checked_statistics(self._guarded):
+                observations, rewards, dones, infos = self._step_wrappers(actions, passive)
+                check_finite("reward", self._guarded.old_reward)
         if self._foreign:  # It may give lists, flags that are numbers, or arrays that it overwrites at its next step.
             observations, rewards, dones = map_arrays(np.array, observations), np.array(rewards), np.array(dones, bool)
+        self.ended, self.reported = ended(dones), True
+        return self._checked(observations, rewards, dones, infos)
+
+    def _checked(self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Step:
         check_finite("reward", rewards)
         check_finite("observation", observations)
-        self.ended = ended(dones)
         for index in self.ended:
-            final = infos[index].get("terminal_observation")
-            if final is not None:
+            if (final := infos[index].get("terminal_observation")) is not None:
                 check_finite("final observation", as_batch(final), index)
         return observations, rewards, dones, infos
 
-    def _step_plain(self, actions: np.ndarray) -> Step:
+    def _step_wrappers(self, actions: np.ndarray, passive: bool) -> Step:
+        if (dummy := self._dummy) is None:
+            return self.env.step(actions)
+        try:
+            dummy.step_wait = lambda: self._step_dummy(dummy.actions, passive)
+            return self.env.step(actions)
+        finally:
+            vars(dummy).pop("step_wait", None)
+
+    def _step_dummy(self, actions: np.ndarray, passive: bool) -> Step:
         """What a ``DummyVecEnv`` does, without its deep copies, which take longer than a small env's step."""
-        env: Any = self.env
-        observations, rewards, dones, infos = env.buf_obs[None], env.buf_rews, env.buf_dones, env.buf_infos
+        env, finished, reported = self._dummy, [], not passive
+        observations, rewards, dones, infos = env.buf_obs.get(None), env.buf_rews, env.buf_dones, env.buf_infos
         for index, one in enumerate(env.envs):
             observation, rewards[index], terminated, truncated, info = one.step(actions[index])
+            if info and not passive:  # A callback may keep it, or change it.
+                info = {key: item if isinstance(item, _IMMUTABLE) else deepcopy(item) for key, item in info.items()}
             infos[index] = info = {**info, "TimeLimit.truncated": truncated and not terminated}
             dones[index] = done = terminated or truncated
             if done:
-                info["terminal_observation"] = np.array(observation)
+                finished.append(index)
+                info["terminal_observation"] = deepcopy(observation)
                 observation, env.reset_infos[index] = one.reset()
-            observations[index] = observation
-        return observations.copy(), rewards.copy(), dones.copy(), infos.copy()
+            reported = reported or done or "episode" in info
+            if observations is None:
+                env._save_obs(index, observation)
+            else:
+                observations[index] = observation
+        self.ended, self.reported = finished, reported
+        observations = map_arrays(np.ndarray.copy, env.buf_obs) if observations is None else observations.copy()
+        return self._checked(observations, rewards.copy(), dones.copy(), infos.copy())
+
+    def report(self, update_info_buffer: Callable[[Any, np.ndarray], None], infos: Any, dones: np.ndarray) -> None:
+        """Call SB3's method that keeps the episodes' returns. Lazy infos tell of none but those that have ended."""
+        if not isinstance(infos, LazyInfos):
+            update_info_buffer(infos, dones)
+        elif self.ended:
+            update_info_buffer([infos[index] for index in self.ended], dones[dones])
 
 
 def name_of(env: VecEnv) -> str:

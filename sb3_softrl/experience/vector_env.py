@@ -1,6 +1,7 @@
 """A Gymnasium ``VectorEnv``, or an envpool pool, as a VecEnv."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -67,12 +68,17 @@ class VectorEnvAdapter(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        observations, rewards, terminated, truncated, info = self.env.step(self._actions)
+        observations, rewards, dones, infos = self.step_lazily(self._actions)
+        return observations, rewards, dones, list(infos)
+
+    def step_lazily(self, actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
+        """``step``, with no loop over the envs whose episodes go on."""
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
         observations, moved = map_arrays(np.array, observations), ~self.resetting
         rewards, dones = np.where(moved, rewards, 0).astype(np.float32), np.logical_or(terminated, truncated) & moved
         self._returns += rewards
         self._lengths += moved
-        infos = _by_env(info, self.num_envs)
+        infos = LazyInfos(info, self.num_envs)
         same_step, ended = self._mode is AutoresetMode.SAME_STEP, dones.nonzero()[0].tolist()
         masks = self._ask_masks() if ended and self._ask_masks and not same_step else None
         for index in ended:
@@ -133,14 +139,35 @@ class VectorEnvAdapter(VecEnv):
         self.env.close()
 
 
-def _by_env(info: dict[str, Any], n_envs: int) -> list[dict[str, Any]]:
-    """A dict of arrays as a list of dicts. Under ``"_key"`` it may say which envs have a ``"key"``."""
-    infos: list[dict[str, Any]] = [{} for _ in range(n_envs)]
+class LazyInfos(Sequence[dict[str, Any]]):
+    """A dict of arrays as a list of dicts, each of which is made when it is first read."""
+
+    def __init__(self, info: dict[str, Any], n_envs: int) -> None:
+        self._info = info
+        self._made: list[Any] = [None] * n_envs
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        if self._made[index] is None:
+            self._made[index] = _info_of(self._info, index, len(self._made))
+        return self._made[index]
+
+
+def _info_of(info: dict[str, Any], index: int, n_envs: int) -> dict[str, Any]:
+    """Under ``"_key"``, the info may say which envs have a ``"key"``."""
+    own = {}
     for key, values in info.items():
         if key == "episode" or (str(key).startswith("_") and key[1:] in info):
             continue
-        values = _by_env(values, n_envs) if isinstance(values, dict) else values
-        each = (isinstance(values, list | tuple) or np.ndim(values) > 0) and len(values) == n_envs
-        for index in np.flatnonzero(info[f"_{key}"]) if f"_{key}" in info else range(n_envs):
-            infos[index][key] = values[index] if each else values
-    return infos
+        if f"_{key}" in info and not info[f"_{key}"][index]:
+            continue
+        if isinstance(values, dict):
+            own[key] = _info_of(values, index, n_envs)
+        else:
+            each = (isinstance(values, list | tuple) or np.ndim(values) > 0) and len(values) == n_envs
+            own[key] = values[index] if each else values
+    return own

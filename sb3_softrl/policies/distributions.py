@@ -1,4 +1,4 @@
-"""Families of action distributions in NumPy: sampling, exact entropy and KL, and their closed-form gradients.
+"""Families of action distributions in NumPy: sampling, exact entropy and KL, and the Fisher matrix.
 
 A member of a family is one row of ``params``: logits for discrete actions, or the mean followed by the log standard
 deviation for Box actions. Actions count from 0 and are neither clipped nor squashed until :meth:`Family.to_env`.
@@ -20,9 +20,6 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Gauss-Hermite quadrature against the standard normal, for the entropy of a squashed Gaussian.
 NODES, WEIGHTS = (array.astype(np.float32) for array in np.polynomial.hermite_e.hermegauss(32))
 WEIGHTS /= WEIGHTS.sum()
-
-# (weight of each row's log π, the old params, weight of the KL, weight of the entropy) ↦ the gradient in params.
-Pullback = Callable[[np.ndarray, np.ndarray, float, float], np.ndarray]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -68,6 +65,10 @@ class Family(ABC):
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         """A buffer's (n, action_dim) array in the shape and type that the other methods take."""
 
+    @abstractmethod
+    def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """Multiplication by each row's Fisher matrix."""
+
 
 class Categorical(Family):
     """A Discrete action. Actions are (n,)."""
@@ -99,26 +100,8 @@ class Categorical(Family):
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1).astype(np.int64, copy=False)
 
-    def differentiate(self, params: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Pullback]:
-        """The actions' log-probabilities, and the gradient of ``Σ (w·log π + kl_weight·KL + entropy_weight·H)``."""
-        log_p = log_softmax(params)
-        taken = np.arange(len(params)), actions
-
-        def pullback(weights: np.ndarray, old: np.ndarray, kl_weight: float, entropy_weight: float) -> np.ndarray:
-            p = np.exp(log_p)
-            gradient = p * (kl_weight - weights)[:, None]
-            gradient[taken] += weights
-            if kl_weight:
-                gradient -= kl_weight * np.exp(log_softmax(old))
-            if entropy_weight:
-                terms = p * log_p
-                gradient -= entropy_weight * (terms - p * terms.sum(axis=1, keepdims=True))
-            return gradient
-
-        return log_p[taken], pullback
-
     def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Multiplication by each row's Fisher matrix, ``diag(p) − p·pᵀ``."""
+        """``diag(p) − p·pᵀ``."""
         p = np.exp(log_softmax(params))
         return lambda tangent: p * (tangent - np.einsum("ij,ij->i", p, tangent)[:, None])
 
@@ -156,6 +139,10 @@ class Categoricals(Family):
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.int64, copy=False)
 
+    def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        blocks = [(one.fisher(params[:, part]), part) for one, part in self._choices]
+        return lambda tangent: np.concatenate([block(tangent[:, part]) for block, part in blocks], axis=1)
+
 
 class Gaussian(Family):
     """A diagonal Gaussian that is clipped to the box, or squashed into it by tanh. Actions are (n, d).
@@ -185,7 +172,9 @@ class Gaussian(Family):
         return self.split(params)[0]
 
     def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self.differentiate(params, actions)[0]
+        mean, log_std = self.split(params)
+        z = (actions - mean) / np.exp(log_std)
+        return -self.size * HALF_LOG_2PI - np.add.reduce(0.5 * z * z + log_std, axis=1)
 
     def entropy(self, params: np.ndarray) -> np.ndarray:
         mean, log_std = self.split(params)
@@ -213,33 +202,8 @@ class Gaussian(Family):
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32, copy=False)
 
-    def differentiate(self, params: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Pullback]:
-        """As :meth:`Categorical.differentiate`."""
-        mean, log_std = self.split(params)
-        std = np.exp(log_std)
-        z = (actions - mean) / std
-        z_squared = z * z
-
-        def pullback(weights: np.ndarray, old: np.ndarray, kl_weight: float, entropy_weight: float) -> np.ndarray:
-            in_mean = weights[:, None] * z / std
-            in_log_std = weights[:, None] * (z_squared - 1)
-            if kl_weight:
-                old_mean, old_log_std = self.split(old)
-                shift = (mean - old_mean) / std
-                in_mean += kl_weight * shift / std
-                in_log_std -= kl_weight * (np.expm1(2 * (old_log_std - log_std)) + shift * shift)
-            if entropy_weight:
-                in_log_std += entropy_weight
-            if entropy_weight and self.squashed:
-                slopes = -2 * entropy_weight * np.tanh(mean[..., None] + std[..., None] * NODES)
-                in_mean += slopes @ WEIGHTS
-                in_log_std += std * (slopes @ (WEIGHTS * NODES))
-            return np.concatenate([in_mean, in_log_std], axis=1)
-
-        return -self.size * HALF_LOG_2PI - np.add.reduce(0.5 * z_squared + log_std, axis=1), pullback
-
     def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Multiplication by each row's Fisher matrix, which is diagonal: 1/σ² for the mean and 2 for log σ."""
+        """It is diagonal: 1/σ² for the mean and 2 for log σ."""
         log_std = self.split(params)[1]
         diagonal = np.concatenate([np.exp(-2 * log_std), np.full_like(log_std, 2)], axis=1)
         return lambda tangent: diagonal * tangent

@@ -63,11 +63,11 @@ def read_masks(
 
 
 def require_a_choice(masks: np.ndarray, parts: Sequence[slice], complaint: str) -> None:
-    for dimension, part in enumerate(parts):
-        possible = masks[:, part].any(axis=1)
-        if not possible.all():
-            where = f" in dimension {dimension}" if len(parts) > 1 else ""
-            raise ValueError(f"{complaint}{where} for observation or env {possible.argmin()}")
+    possible = np.logical_or.reduceat(masks, [part.start for part in parts], axis=1)
+    if not possible.all():
+        dimension, row = np.argwhere(~possible.T)[0]
+        where = f" in dimension {dimension}" if len(parts) > 1 else ""
+        raise ValueError(f"{complaint}{where} for observation or env {row}")
 
 
 class RecordFinalMask(gym.Wrapper):

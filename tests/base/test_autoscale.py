@@ -275,9 +275,9 @@ def test_a_gaussian_starts_over_the_whole_of_a_far_box_and_finds_its_best_point(
     assert model.learn(6000).predict(np.zeros(1), deterministic=True)[0][0] == pytest.approx(420, abs=25)
 
 
-@pytest.mark.parametrize("engine", ["numpy", "autograd"])
-def test_an_interrupted_step_leaves_the_weights_in_their_units(engine, monkeypatch):
-    model = brief("KLPPO", Noise(FAR, scale=1e3), engine=engine).learn(1250)
+def test_an_interrupted_step_leaves_the_weights_in_their_units(monkeypatch):
+    """The fast engine's step is one compiled call, which nothing interrupts."""
+    model = brief("KLPPO", Noise(FAR, scale=1e3), engine="autograd").learn(1250)
     before = weights(model)
 
     def interrupt(*_):

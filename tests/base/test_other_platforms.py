@@ -12,7 +12,6 @@ from torch.utils import _foreach_utils
 
 from sb3_softrl import load
 from sb3_softrl.common.randomness import Randomness
-from sb3_softrl.engines.fast import flat
 from tests.support import ALL, small, weights
 
 
@@ -39,16 +38,6 @@ def test_the_generator_of_any_accelerator_is_the_models_own_and_is_saved(monkeyp
     second.restore(first.state())
     assert draw(second) == draw(whole)
     assert th.equal(chip.get_state(), make().manual_seed(5).get_state())
-
-
-@pytest.mark.parametrize("kernel", [None, lambda *_, **__: None], ids=["gone", "changed"])
-@pytest.mark.parametrize("name", ["REINFORCE", "SoftDQN"])
-def test_the_numpy_engine_does_without_torchs_private_adam(name, kernel, monkeypatch):
-    expected = weights(small(name, engine="numpy").learn(48))
-    assert flat._adam_kernel() is th._fused_adam_
-    monkeypatch.setattr(flat, "_adam_kernel", flat.cache(flat._adam_kernel.__wrapped__))
-    monkeypatch.setattr(th, "_fused_adam_", kernel) if kernel else monkeypatch.delattr(th, "_fused_adam_")
-    np.testing.assert_allclose(weights(small(name, engine="numpy").learn(48)), expected, atol=1e-5)
 
 
 def test_a_model_loads_where_discrete_takes_no_dtype(monkeypatch):

@@ -113,9 +113,9 @@ def inverse(options, name, seed):
     common = {"seed": seed, "device": "cpu"}
     model = cache(lambda: InverseSoftQ("MlpPolicy", name, data(), **common).learn(INVERSE_STEPS))
 
-    def fresh():
+    def fresh(cls):
         env = LearnedReward(gym.make(name), model())
-        return scored(name, KLPPO("MlpPolicy", env, temperature=model().temperature, **common).learn(FRESH_STEPS))
+        return scored(name, cls("MlpPolicy", env, temperature=model().temperature, **common).learn(FRESH_STEPS))
 
     rows = {
         "random": lambda: score(make(name), lambda env, _: random_action(env), EPISODES),
@@ -125,7 +125,8 @@ def inverse(options, name, seed):
         "InverseSoftQ.learn_offline": lambda: scored(
             name, InverseSoftQ("MlpPolicy", data(), **common).learn_offline(data(), 5000)
         ),
-        "a new KLPPO on the learned reward": fresh,
+        "a new KLPPO on the learned reward": partial(fresh, KLPPO),
+        "a new SoftDQN on the learned reward": partial(fresh, SoftDQN),
     }
     for method in ("BC", "SQIL") if options.imitation else ():
         rows[f"imitation's {method}"] = lambda m=method: by_peer(

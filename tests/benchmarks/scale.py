@@ -3,10 +3,10 @@
 import time
 from statistics import median
 
-import sb3_softrl
-from tests.benchmarks.speed import ROWS
-from tests.benchmarks.worker import Worker
+from tests.benchmarks.speed import ROWS, SB3_DQN, SB3_PPO
+from tests.benchmarks.worker import Worker, build
 
+PEERS = {"KLPPO": SB3_PPO, "SoftDQN": SB3_DQN}
 PPO = ROWS["ppo"]._replace(steps=20_480)
 DQN = ROWS["dqn"]._replace(steps=20_000)
 
@@ -18,26 +18,20 @@ def with_buffer(size, **changes):
 CASES = {
     "base": [PPO, with_buffer(20_000)],
     "10× steps": [PPO._replace(steps=204_800), with_buffer(20_000, steps=200_000)],
-    "10× envs": [PPO._replace(n_envs=10), with_buffer(20_000, n_envs=10)],
+    "10× envs": [PPO._replace(extra={"n_envs": 10}), with_buffer(20_000, extra={"n_envs": 10})],
     "10× steps and buffer": [with_buffer(200_000, steps=200_000)],
 }
 
 
-def peak(row, cls):
+def peak(row, side):
     with Worker() as worker:
-        return worker.run(**row.job(cls, 0))["peak_mib"]
+        return worker.run(**row.job(side, 0)[1])["peak_mib"]
 
 
 def microseconds(rows, rounds=15):
     """CPU time per step once each case's steps have been taken. The cases take turns, as the machine's speed drifts."""
-    from stable_baselines3.common.env_util import make_vec_env
-
-    models = [
-        getattr(sb3_softrl, row.ours)(
-            "MlpPolicy", make_vec_env(row.env_id, row.n_envs), seed=0, device="cpu", **row.arguments
-        ).learn(row.steps)
-        for row in rows
-    ]
+    names = "cls", "env_id", "n_envs", "arguments", "seed"
+    models = [build(*map(row.job("ours", 0)[1].get, names)).learn(row.steps) for row in rows]
     times = [[] for _ in rows]
     for _ in range(rounds):
         for model, own in zip(models, times, strict=True):
@@ -52,7 +46,7 @@ def main():
     cases = sorted(((case, row) for case, rows in CASES.items() for row in rows), key=lambda pair: pair[1].ours)
     # A child inherits the peak of its parent, so these come before this process has loaded any library.
     # SB3's peak is taken from a short run, which can only lower it.
-    peaks = [(peak(row, f"sb3_softrl:{row.ours}"), peak(row._replace(steps=4096), row.peer)) for _, row in cases]
+    peaks = [(peak(row, "ours"), peak(row._replace(steps=4096), PEERS[row.ours])) for _, row in cases]
     for (case, row), spent, (ours, theirs) in zip(cases, microseconds([row for _, row in cases]), peaks, strict=True):
         print(f"| {row.ours} | {case} | {spent:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
 

@@ -1,11 +1,18 @@
-"""Env steps per second of `learn`, against SB3 and SBX, as a Markdown table. Run it on an idle machine."""
+"""Env steps per second of `learn`, against each peer in turn, as a Markdown table. Run it on an idle machine."""
 
 import argparse
+import io
+import subprocess
+import sys
+import tarfile
+import tempfile
 from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
-from tests.benchmarks.worker import Worker
+from tests.benchmarks.worker import ROOT, Worker
+
+RELEASE = "716c257"
 
 # Each side is given every hyper-parameter in which the libraries' defaults differ.
 PPO = {"clip_range": 0.2, "policy_kwargs": {"net_arch": [64, 64]}}
@@ -26,47 +33,88 @@ CNN_PPO = {"clip_range": 0.2, "n_steps": 128, "batch_size": 32, "n_epochs": 4}
 
 class Row(NamedTuple):
     ours: str
-    peer: str
     env_id: str
     arguments: dict
     warm_up: int
     steps: int
-    target: float
-    n_envs: int = 1
+    # With the goal against each. A name with a colon is a class that runs as ours does.
+    peers: dict
+    note: str = ""
+    extra: dict = {}  # noqa: RUF012
     engine: str = "auto"
 
-    @property
-    def path(self):
-        return "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
+    def job(self, side, seed):
+        """Which worker runs a side, and on what."""
+        job = {"env_id": self.env_id, "arguments": self.arguments, "seed": seed, "n_envs": 1, **self.extra}
+        job |= {"warm_up": self.warm_up, "steps": self.steps}
+        if side in ("ours", "release"):
+            cls = "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
+            return side, job | {"cls": cls, "arguments": self.arguments | {"engine": self.engine}}
+        if ":" in side:
+            return "sbx" if side.startswith("sbx") else "ours", job | {"cls": side}
+        return "ours" if side == "bare" else side, job | {"what": side}
 
-    def job(self, cls, seed, **extra):
-        sizes = {"n_envs": self.n_envs, "warm_up": self.warm_up, "steps": self.steps}
-        return {"cls": cls, "env_id": self.env_id, "arguments": self.arguments | extra, "seed": seed, **sizes}
 
-
+SB3_PPO, SB3_DQN = "stable_baselines3:PPO", "stable_baselines3:DQN"
 ROWS = {
-    "ppo": Row("KLPPO", "stable_baselines3:PPO", "CartPole-v1", PPO, 2048, 8192, 7),
-    "hopper": Row("KLPPO", "stable_baselines3:PPO", "Hopper-v5", PPO, 2048, 6144, 3.5),
-    "trpo": Row("TRPO", "sb3_contrib:TRPO", "CartPole-v1", {}, 2048, 8192, 5),
-    "a2c": Row("SoftPG", "stable_baselines3:A2C", "CartPole-v1", A2C, 400, 30_000, 3.5, n_envs=8),
-    "dqn": Row("SoftDQN", "stable_baselines3:DQN", "CartPole-v1", DQN, 400, 20_000, 6),
-    "lander": Row("SoftDQN", "stable_baselines3:DQN", "LunarLander-v3", WIDE_DQN, 200, 2000, 2.2),
-    "awr": Row("AWR", "stable_baselines3:PPO", "CartPole-v1", {}, 2048, 8192, 4),
-    "autograd": Row("KLPPO", "stable_baselines3:PPO", "CartPole-v1", PPO, 2048, 6144, 1.3, engine="autograd"),
-    "cnn": Row("KLPPO", "stable_baselines3:PPO", "images", CNN_PPO, 128, 384, 1.0, engine="autograd"),
+    "ppo": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {"release": 3, SB3_PPO: None, "sbx:PPO": None, "bare": None}),
+    "pendulum": Row("KLPPO", "Pendulum-v1", PPO, 2048, 16_384, {"rltools": 1, "bare": None}),
+    "native": Row(
+        "KLPPO",
+        "CartPole-v1",
+        PPO | {"n_steps": 32},
+        2048,
+        32_768,
+        {"rejax": 1.5},
+        "64 native envs",
+        {"n_envs": 64, "native": True},
+    ),
+    "hopper": Row("KLPPO", "Hopper-v5", PPO, 2048, 6144, {"bare": 0.7, SB3_PPO: None}),
+    "warehouse": Row("KLPPO", "Warehouse", PPO, 4096, 4096, {"sb3_contrib:MaskablePPO": 7}, "Dict, masks"),
+    "trpo": Row("TRPO", "CartPole-v1", {}, 2048, 8192, {"release": 2, "sb3_contrib:TRPO": None}),
+    "soft_pg": Row("SoftPG", "CartPole-v1", {}, 2048, 20_000, {"release": 2}, "its defaults"),
+    "a2c": Row(
+        "SoftPG",
+        "CartPole-v1",
+        A2C,
+        400,
+        20_000,
+        {"release": 2, "stable_baselines3:A2C": None},
+        "A2C's defaults, 8 envs",
+        {"n_envs": 8},
+    ),
+    "dqn": Row("SoftDQN", "CartPole-v1", DQN, 400, 10_000, {"release": 2.5, SB3_DQN: None, "sbx:DQN": None}),
+    "lander": Row(
+        "SoftDQN", "LunarLander-v3", WIDE_DQN, 200, 1000, {"release": 1.3, SB3_DQN: None, "sbx:DQN": None}, "256×256"
+    ),
+    "soft_ql": Row(
+        "SoftQL", "Pendulum-v1", {}, 150, 20_000, {"stable_baselines3:SAC": 1.5}, "time to −200", {"what": "reach"}
+    ),
+    "predict": Row("KLPPO", "CartPole-v1", {}, 200, 5000, {SB3_PPO: 15}, "`predict`", {"what": "predict"}),
+    "callback": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "a callback", {"watched": True}),
+    "normalize": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "`VecNormalize`", {"normalize": True}),
+    "awr": Row("AWR", "CartPole-v1", {}, 2048, 8192, {SB3_PPO: None}, "a plugin's loss"),
+    "autograd": Row("KLPPO", "CartPole-v1", PPO, 2048, 4096, {SB3_PPO: None}, "autograd", engine="autograd"),
+    "cnn": Row("KLPPO", "images", CNN_PPO, 128, 384, {SB3_PPO: None}, "`CnnPolicy`", engine="autograd"),
 }
+NAMES = {"bare": "the env alone", "rltools": "RLtools", "sbx": "SBX", "stable_baselines3": "SB3", "release": RELEASE}
 
 
-def measure(row, worker, sbx, repeats):
+def check_out_release(folder):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="tar")
+    return folder
+
+
+def measure(row, workers, repeats, only):
     """The sides take turns, so that a drift in the machine's speed falls on all of them."""
-    rates = {"ours": [], "peer": [], "sbx": [], "env": []}
-    algorithm = row.peer.split(":")[1]
+    peers = [side for side, goal in row.peers.items() if row.job(side, 0)[0] in workers and (goal or not only)]
+    rates = {side: [] for side in ["ours", *peers]}
     for seed in range(repeats):
-        rates["ours"].append(worker.run(**row.job(row.path, seed, engine=row.engine))["rate"])
-        rates["peer"].append(worker.run(**row.job(row.peer, seed))["rate"])
-        if sbx and algorithm in ("PPO", "DQN") and row.ours != "AWR" and row.engine == "auto":
-            rates["sbx"].append(sbx.run(**row.job(f"sbx:{algorithm}", seed))["rate"])
-        rates["env"].append(worker.run(env_id=row.env_id, steps=3000)["rate"])
+        for side, found in rates.items():
+            worker, job = row.job(side, seed)
+            found.append(workers[worker].run(**job)["rate"])
     return rates
 
 
@@ -74,22 +122,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--sbx", metavar="PYTHON", help="the interpreter of an environment that has sbx-rl")
+    parser.add_argument("--goals", action="store_true", help="only the peers against which there is a goal")
+    for peer in ("sbx", "rltools", "rejax"):
+        parser.add_argument(f"--{peer}", metavar="PYTHON", help="the interpreter of an environment that has it")
     options = parser.parse_args()
-    print("| ours / peer | env | ours | peer | ratio (range) | target | SBX | ours / SBX | env alone |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| class | work | ours | peer | its figure | ratio (range) | goal |\n|---|---|--:|---|--:|--:|--:|")
     with ExitStack() as stack:
-        worker = stack.enter_context(Worker())
-        sbx = options.sbx and stack.enter_context(Worker(options.sbx))
+        release = check_out_release(stack.enter_context(tempfile.TemporaryDirectory()))
+        commands = {"ours": (sys.executable,), "release": (sys.executable, release)}
+        commands |= {peer: (python,) for peer in ("sbx", "rltools", "rejax") if (python := getattr(options, peer))}
+        workers = {name: stack.enter_context(Worker(*command)) for name, command in commands.items()}
         for row in map(ROWS.get, options.rows):
-            rates = measure(row, worker, sbx, options.repeats)
-            ours, peer, env = (median(rates[side]) for side in ("ours", "peer", "env"))
-            ratios = [a / b for a, b in zip(rates["ours"], rates["peer"], strict=True)]
-            jax = f"{median(rates['sbx']):,.0f} | {ours / median(rates['sbx']):.1f}×" if rates["sbx"] else " | "
-            name = f"{row.ours}{'' if row.engine == 'auto' else ' (autograd)'} / {row.peer.split(':')[1]}"
-            spread = f"{ours / peer:.2f}× ({min(ratios):.1f}–{max(ratios):.1f})"
-            cells = [name, row.env_id, f"{ours:,.0f}", f"{peer:,.0f}", spread, f"{row.target}×", jax, f"{env:,.0f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            rates = measure(row, workers, options.repeats, options.goals)
+            ours = rates.pop("ours")
+            lead = [row.ours, ", ".join(filter(None, [row.env_id, row.note])), figure(ours)]
+            for side, theirs in rates.items():
+                ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+                name = " ".join(NAMES.get(part, part) for part in side.split(":"))
+                spread = f"**{median(ratios):.2f}×** ({min(ratios):.1f}–{max(ratios):.1f})"
+                goal = f"{row.peers[side]}×" if row.peers[side] else ""
+                print(f"| {' | '.join([*lead, name, figure(theirs), spread, goal])} |", flush=True)
+                lead = ["", "", ""]
+
+
+def figure(rates):
+    return f"{median(rates):,.0f}" if median(rates) > 1 else f"{1 / median(rates):.0f} s"
 
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import cache
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 ONE_THREAD = {
     **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
@@ -20,11 +22,12 @@ ONE_THREAD = {
 
 
 class Worker:
-    """A process that runs this file."""
+    """A process that runs this file, with the package in `checkout`."""
 
-    def __init__(self, python=sys.executable):
+    def __init__(self, python=sys.executable, checkout=ROOT):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = subprocess.Popen([python, __file__], env=os.environ | ONE_THREAD, **pipes)
+        env = os.environ | ONE_THREAD | {"PYTHONPATH": str(checkout)}
+        self._process = subprocess.Popen([python, __file__], env=env, **pipes)
 
     def __enter__(self):
         return self
@@ -39,12 +42,13 @@ class Worker:
 
 def make_env(env_id):
     import gymnasium as gym
-    from stable_baselines3.common.envs import FakeImageEnv
 
-    return FakeImageEnv(n_channels=4, channel_first=True) if env_id == "images" else gym.make(env_id)
+    if env_id == "images":
+        return pkgutil.resolve_name("stable_baselines3.common.envs:FakeImageEnv")(n_channels=4, channel_first=True)
+    return pkgutil.resolve_name("real_envs:Warehouse")() if env_id == "Warehouse" else gym.make(env_id)
 
 
-def bare_steps(env_id, steps):
+def bare(env_id, steps, **_):
     """The env alone, under random actions that are drawn beforehand."""
     env = make_env(env_id)
     env.reset(seed=0)
@@ -57,26 +61,122 @@ def bare_steps(env_id, steps):
     return steps / (time.perf_counter() - start)
 
 
-def learning_steps(cls, env_id, n_envs, arguments, warm_up, steps, seed):
-    """Steps per second of `learn`, after a warm-up in which a JIT compiles."""
+def build(cls, env_id, n_envs, arguments, seed, native=False, normalize=False):
+    import gymnasium as gym
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
 
-    env = make_vec_env(lambda: make_env(env_id), n_envs, seed=seed)
-    policy = "CnnPolicy" if env_id == "images" else "MlpPolicy"
-    model = pkgutil.resolve_name(cls)(policy, env, seed=seed, device="cpu", **arguments).learn(warm_up)
+    env = gym.make_vec(env_id, n_envs) if native else make_vec_env(lambda: make_env(env_id), n_envs, seed=seed)
+    policy = {"images": "CnnPolicy", "Warehouse": "MultiInputPolicy"}.get(env_id, "MlpPolicy")
+    return pkgutil.resolve_name(cls)(
+        policy, VecNormalize(env) if normalize else env, seed=seed, device="cpu", **arguments
+    )
+
+
+def learn(warm_up, steps, watched=False, **job):
+    """Steps per second of `learn`, after a warm-up in which a JIT compiles."""
+    model = build(**job).learn(warm_up)
+    callback = (lambda seen, _: seen["rewards"] is not None) if watched else None
     before, start = model.num_timesteps, time.perf_counter()
-    model.learn(steps, reset_num_timesteps=False)
+    model.learn(steps, callback, reset_num_timesteps=False)
     return (model.num_timesteps - before) / (time.perf_counter() - start)
+
+
+def predict(warm_up, steps, **job):
+    model = build(**job)
+    observation = model.env.reset()[0]
+    for count in (warm_up, steps):
+        start = time.perf_counter()
+        for _ in range(count):
+            model.predict(observation, deterministic=True)
+    return steps / (time.perf_counter() - start)
+
+
+def reach(warm_up, steps, **job):
+    """One over the seconds of `learn` until the policy's mode scores −200, on 10 episodes tried every 500 steps."""
+    build(**job).learn(warm_up)
+    model, env, spent = build(**job), make_env(job["env_id"]), 0.0
+    while model.num_timesteps < steps:
+        start = time.perf_counter()
+        model.learn(500, reset_num_timesteps=False)
+        spent += time.perf_counter() - start
+        total = 0.0
+        for episode in range(10):
+            observation, over = env.reset(seed=episode)[0], False
+            while not over and total > -2000:
+                observation, reward, *ends, _ = env.step(model.predict(observation, deterministic=True)[0])
+                total, over = total + reward, any(ends)
+        if total > -2000:
+            return 1 / spent
+    return 0.0
+
+
+def rltools(env_id, steps, seed, **_):
+    """PPO's default update in C++, compiled for this CPU and linked with MKL."""
+    state = _rltools_ppo(env_id).State(seed)
+    state.step()
+    start = time.perf_counter()
+    for _ in range(steps // 2048):
+        state.step()
+    return steps // 2048 * 2048 / (time.perf_counter() - start)
+
+
+@cache
+def _rltools_ppo(env_id):
+    return pkgutil.resolve_name("rltools:PPO")(
+        lambda: make_env(env_id),
+        enable_evaluation=False,
+        TOTAL_STEP_LIMIT=10**7,
+        N_ENVIRONMENTS=1,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=2048,
+        EPISODE_STEP_LIMIT=200,
+        ACTOR_ACTIVATION_FUNCTION="FAST_TANH",
+        CRITIC_ACTIVATION_FUNCTION="FAST_TANH",
+        ACTION_ENTROPY_COEFFICIENT=0.0,
+        OPTIMIZER_ALPHA=3e-4,
+    )
+
+
+def rejax(env_id, n_envs, arguments, steps, seed, **_):
+    """The whole of training as one compiled function, env included. Its second call is timed."""
+    import jax
+
+    train = _rejax_ppo(env_id, n_envs, arguments["n_steps"], steps)
+    for _ in range(2):
+        start = time.perf_counter()
+        jax.block_until_ready(train(jax.random.PRNGKey(seed)))
+    return steps / (time.perf_counter() - start)
+
+
+@cache
+def _rejax_ppo(env_id, n_envs, n_steps, steps):
+    import jax
+
+    ppo = pkgutil.resolve_name("rejax:PPO").create(
+        env=env_id,
+        agent_kwargs={"activation": "tanh"},
+        num_envs=n_envs,
+        num_steps=n_steps,
+        num_minibatches=n_envs * n_steps // 64,
+        num_epochs=10,
+        max_grad_norm=0.5,
+        ent_coef=0.0,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+    )
+    return jax.jit(lambda key: ppo.replace(eval_callback=lambda *_: 0).train(key)[0].actor_ts.params)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sys.path.append(str(Path(__file__).parents[2] / "docs/examples/awr_plugin"))
+    sys.path.append(str(ROOT / "docs/examples/awr_plugin"))
     if hasattr(os, "sched_setaffinity"):  # JAX starts threads of its own whatever it is told.
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    results, sys.stdout = sys.stdout, sys.stderr
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Some peers print from C++.
     for line in sys.stdin:
         job = json.loads(line)
-        rate = learning_steps(**job) if "cls" in job else bare_steps(**job)
+        rate = globals()[job.pop("what", "learn")](**job)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         print(json.dumps({"rate": rate, "peak_mib": peak}), file=results, flush=True)

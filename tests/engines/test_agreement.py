@@ -1,4 +1,6 @@
-"""The NumPy engine's closed forms against autograd."""
+"""The fast engine's kernels against autograd."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,11 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb3_softrl.base import RolloutBatch
+from sb3_softrl.engines.fast import network
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from tests.support import BOX, IMAGE, Noise, observations, small, weights
+from sb3_softrl.policies.distributions import log_softmax
+from tests.support import BOX, DISCRETE, IMAGE, Noise, observations, small, weights
 
-_WIDTHS = st.lists(st.integers(1, 9), max_size=3)
-_OBSERVATIONS = st.sampled_from([BOX, spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(5, start=-2), IMAGE])
+_WIDTHS = st.lists(st.integers(1, 9) | st.sampled_from([16, 37, 64, 130]), max_size=3)
+_SIZES = st.integers(1, 20) | st.sampled_from([64, 65, 150])
+_CODES = spaces.MultiDiscrete([3, 2], start=[1, -1])
+_PARTS = [BOX, spaces.Box(-1, 1, (2, 2), np.float64), spaces.Discrete(5, start=-2), _CODES, spaces.MultiBinary(3)]
+_OBSERVATIONS = st.sampled_from([*_PARTS, IMAGE, spaces.Dict(list(zip("zaybx", _PARTS, strict=True)))])
+_ACTIONS = st.sampled_from([spaces.Discrete(4), spaces.MultiDiscrete([3, 1, 2]), spaces.MultiBinary(2), BOX])
 _WEIGHT = st.just(0.0) | st.floats(0.01, 2)
 _RANGE = st.none() | st.floats(0.05, 0.5)
 _OBJECTIVES = st.builds(
@@ -32,13 +40,22 @@ _ADAM = st.fixed_dictionaries(
 )
 
 
-def policy_kwargs(net_arch):
-    activations = st.sampled_from([th.nn.Tanh, th.nn.ReLU])
-    return st.fixed_dictionaries({"net_arch": net_arch, "activation_fn": activations, "optimizer_kwargs": _ADAM})
+_OPTIMIZERS = st.tuples(st.sampled_from([th.optim.Adam, th.optim.AdamW]), _ADAM) | st.tuples(
+    st.just(th.optim.RMSprop),
+    st.fixed_dictionaries({"eps": st.just(1e-1), "alpha": st.just(0.9), "weight_decay": _WEIGHT}),
+)
+_ACTIVATIONS = st.sampled_from([th.nn.Tanh, th.nn.ReLU, partial(th.nn.LeakyReLU, 0.2), partial(th.nn.ELU, 0.7)])
+
+
+@st.composite
+def policy_kwargs(draw, net_arch):
+    optimizer = dict(zip(["optimizer_class", "optimizer_kwargs"], draw(_OPTIMIZERS), strict=True))
+    return {"net_arch": draw(net_arch), "activation_fn": draw(_ACTIVATIONS), **optimizer}
 
 
 def twins(name, env, seed, **arguments):
-    models = [small(name, env, engine=engine, seed=seed, **arguments) for engine in ("numpy", "autograd")]
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    models = [small(name, env, policy, engine=engine, seed=seed, **arguments) for engine in ("numpy", "autograd")]
     for model in models:
         model.policy.optimizer.param_groups[0]["lr"] = 0.01
         generator = th.Generator().manual_seed(seed)
@@ -58,26 +75,34 @@ def gradients(parameters):
 
 @given(
     seed=st.integers(0, 999),
-    size=st.integers(1, 20),
+    size=_SIZES,
     observation_space=_OBSERVATIONS,
-    actions=st.sampled_from(["Discrete", "masked", "Box", "squashed"]),
+    action_space=_ACTIONS,
+    masked_or_squashed=st.booleans(),
     kwargs=policy_kwargs(_WIDTHS | st.fixed_dictionaries({"pi": _WIDTHS, "vf": _WIDTHS})),
     objective=_OBJECTIVES,
 )
-def test_actor_critics_agree(seed, size, observation_space, actions, kwargs, objective):
-    env = Noise(observation_space, spaces.Discrete(4) if actions in ("Discrete", "masked") else BOX)
-    models = twins("SoftPG", env, seed, policy_kwargs=kwargs, temperature=float(actions == "squashed"))
+def test_actor_critics_agree(seed, size, observation_space, action_space, masked_or_squashed, kwargs, objective):
+    env = Noise(observation_space, action_space)
+    models = twins("SoftPG", env, seed, policy_kwargs=kwargs, temperature=float(masked_or_squashed))
     ours, reference = (model._engine for model in models)
-    rng, states = np.random.default_rng(seed), observations(models[0], size)
-    masks = (rng.random((size, 4)) < 0.5) | np.eye(4, dtype=bool)[rng.integers(4, size=size)]
-    masks = masks if actions == "masked" else None
+    rng, states, masks = np.random.default_rng(seed), observations(models[0], size), None
+    if masked_or_squashed and (parts := ours.family.parts):
+        masks = rng.random((size, parts[-1].stop)) < 0.5
+        for part in parts:
+            masks[np.arange(size), rng.integers(part.start, part.stop, size)] = True
 
     params, values = reference.evaluate(states, masks)
-    for found, expected in zip(ours.evaluate(states, masks), (params, values), strict=True):
-        assert_close(found, expected)
+    found = ours.evaluate(states, masks)
+    assert_close(found[1], values)
+    for part in ours.family.parts or [None]:  # Logits may differ by a constant.
+        assert_close(*(one if part is None else log_softmax(one[:, part]) for one in (found[0], params)))
+
+    assert_close(*(engine.act(states, masks, np.random.default_rng(0)) for engine in (ours, reference)))
 
     old = params + rng.normal(0, 0.2, params.shape).astype(np.float32)
     taken = ours.family.sample(old, rng)
+    assert_close(ours.log_probs(params, taken), ours.family.log_prob(params, taken))
     noise, advantages, returns = rng.normal(size=(3, size)).astype(np.float32)
     batch = RolloutBatch(
         states, taken, masks, old, ours.family.log_prob(old, taken), values + noise / 3, advantages, returns
@@ -95,26 +120,55 @@ def test_actor_critics_agree(seed, size, observation_space, actions, kwargs, obj
         assert_close(*map(weights, models))
 
 
+@pytest.mark.parametrize("max_kl", [None, 0.01])
+@pytest.mark.parametrize(("size", "batch_size"), [(150, 64), (129, 64), (300, 200), (5, 1)])
+def test_epochs_agree_however_they_are_cut_up(size, batch_size, max_kl, monkeypatch):
+    monkeypatch.setattr(network, "_WORK", 1)
+    kwargs = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}}
+    models = twins("KLPPO", Noise(), 0, policy_kwargs=kwargs)
+    engines, rng, states = [model._engine for model in models], np.random.default_rng(0), observations(models[0], size)
+    taken, values, log_probs = engines[1].decide(states, None, rng, None)
+    advantages, returns = rng.normal(3, 2, (2, size)).astype(np.float32)
+    batch = RolloutBatch(states, taken, None, engines[1].params(states, None), log_probs, values, advantages, returns)
+    vector = rng.normal(size=engines[0].actor_weights().shape).astype(np.float32)
+    assert_close(*(engine.fisher(batch)(vector) for engine in engines))
+    objective, counts = Surrogate(kl_weight=0.01, value_weight=0.5, max_kl=max_kl), set()
+    for seed in range(12):
+        epochs = [one.run_epoch(objective, batch, batch_size, True, np.random.default_rng(seed)) for one in engines]
+        counts.add(len(epochs[0]))
+        assert_close(*([0.0, *(loss for step in epoch for loss in step.values())] for epoch in epochs))
+    assert (min(counts) * batch_size < size) == (max_kl is not None)
+    assert_close(*(engine.fit_epoch(batch, batch_size, np.random.default_rng(0)) for engine in engines))
+    assert_close(*map(weights, models))
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_a_dict_of_one_vector_trains_exactly_like_the_vector(name):
+    plain, keyed = small(name, Noise(BOX)), small(name, Noise(spaces.Dict(x=BOX)), "MultiInputPolicy")
+    np.testing.assert_array_equal(weights(plain.learn(48)), weights(keyed.learn(48)))
+    assert keyed.engine_name == "numpy"
+
+
 @given(
     seed=st.integers(0, 999),
-    size=st.integers(1, 20),
+    size=_SIZES,
     observation_space=_OBSERVATIONS,
     kwargs=policy_kwargs(_WIDTHS),
     max_grad_norm=st.sampled_from([0.1, np.inf]),
-    partial=st.booleans(),
+    weighted=st.booleans(),
 )
-def test_q_networks_agree(seed, size, observation_space, kwargs, max_grad_norm, partial):
+def test_q_networks_agree(seed, size, observation_space, kwargs, max_grad_norm, weighted):
     models = twins("SoftDQN", Noise(observation_space), seed, policy_kwargs=kwargs, buffer_size=1)
     engines = [model._engine for model in models]
     rng, states = np.random.default_rng(seed), observations(models[0], size)
     for _ in range(4):
         batch = rng.integers(3, size=size), rng.normal(size=size).astype(np.float32)
-        shares = np.maximum(rng.normal(1, 1, size), 0).astype(np.float32) if partial else None
+        shares = np.maximum(rng.normal(1, 1, size), 0).astype(np.float32) if weighted else None
         errors = engines[1].q_values(states)[np.arange(size), batch[0]] - batch[1]
         for engine in engines:
-            loss, found = engine.regress(states, *batch, shares, max_grad_norm)
+            loss, found = engine.regress(states, *batch, shares, max_grad_norm, size)
             assert_close(found, errors)
-            assert_close(loss, np.mean(errors**2 * (shares if partial else 1)))
+            assert_close(loss, np.mean(errors**2 * (shares if weighted else 1)))
         assert_close(*(gradients(model.q_net.parameters()) for model in models))
         for engine in engines:
             engine.update_target(0.3)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,8 +58,10 @@ MEDDLING = {
     "cleared Adam": (lambda model: model.policy.optimizer.state.clear(), "numpy"),
     "zero_grad": (lambda model: model.policy.optimizer.zero_grad(), "numpy"),
     "betas": (lambda model: model.policy.optimizer.param_groups[0].update(betas=(0.2, 0.5), eps=0.1), "numpy"),
+    "new RMSprop": (lambda model: replace_optimizer(model, partial(th.optim.RMSprop, eps=0.01)), "numpy"),
+    "new AdamW": (lambda model: replace_optimizer(model, partial(th.optim.AdamW, weight_decay=9)), "numpy"),
     "share_memory": (lambda model: model.policy.share_memory(), "autograd"),
-    "new parameter": (replace_parameter, "autograd"),
+    "new parameter": (replace_parameter, "numpy"),
     "frozen layer": (lambda model: first_layer(model).requires_grad_(False), "autograd"),
     "forward hook": (lambda model: first_layer(model).register_forward_hook(lambda *args: -args[2]), "autograd"),
     "gradient hook": (lambda model: first_layer(model).weight.register_hook(th.neg), "autograd"),
@@ -136,7 +139,7 @@ def test_adams_moments_never_become_denormal():
     engine, state = model._engine, model.policy.optimizer.state[first_layer(model).weight]
     assert state["exp_avg"].any()
     for _ in range(1200):  # Inputs of 0 give the first layer no gradient.
-        engine.regress(np.zeros((1, 3), np.float32), np.zeros(1, int), np.ones(1, np.float32), None, np.inf)
+        engine.regress(np.zeros((1, 3), np.float32), np.zeros(1, int), np.ones(1, np.float32), None, np.inf, 1)
         moments = state["exp_avg"].abs()
         assert ((moments == 0) | (moments >= np.finfo(np.float32).tiny)).all()
 
@@ -152,10 +155,11 @@ def test_the_numpy_engine_is_the_default(name):
         ({"policy": OwnPolicy}, "OwnPolicy, not the stock MlpPolicy"),
         ({"policy": "CnnPolicy", "env": Noise(IMAGE)}, "not the stock MlpPolicy"),
         ({"policy_kwargs": {"activation_fn": th.nn.GELU}}, "GELU"),
-        ({"use_rms_prop": True}, "not plain Adam"),
+        ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "not plain Adam"),
+        ({"policy_kwargs": {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"momentum": 0.9}}}, "not plain"),
+        ({"policy_kwargs": {"activation_fn": partial(th.nn.LeakyReLU, -1)}}, "rising activation"),
         ({"env": Noise(action_space=BOX), "use_sde": True}, "StateDependentNoise"),
-        ({"env": Noise(action_space=spaces.MultiBinary(2))}, "Bernoulli"),
-        ({"env": Noise(spaces.MultiDiscrete([2, 2]))}, "MultiDiscrete"),
+        ({"policy": "MultiInputPolicy", "env": Noise(spaces.Dict(picture=IMAGE))}, "does more than flatten"),
     ],
 )
 def test_where_it_cannot_apply_it_says_why(arguments, reason):

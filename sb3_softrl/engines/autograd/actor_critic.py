@@ -47,8 +47,8 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         self._sample: Observations = map_arrays(lambda part: part[None], _any_element(observation_space))
         self._trainable = self._trainable_ids()
 
-    def serves(self, policy: object) -> bool:
-        return super().serves(policy) and (self._actor is None or self._trainable == self._trainable_ids())
+    def serves(self, policy: object, acting: bool = False) -> bool:
+        return super().serves(policy) and (acting or self._actor is None or self._trainable == self._trainable_ids())
 
     def _trainable_ids(self) -> list[int]:
         return [id(parameter) for parameter in self._policy.parameters() if parameter.requires_grad]

@@ -24,7 +24,7 @@ class AutogradEngine(Engine):
         self._device = policy.device
         self._space = None if network_space(observation_space) is observation_space else observation_space
 
-    def serves(self, policy: object) -> bool:
+    def serves(self, policy: object, acting: bool = False) -> bool:
         return self._policy.device == self._device and policy is self._policy
 
     def tensor(self, array: np.ndarray) -> th.Tensor:

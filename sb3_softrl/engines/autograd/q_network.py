@@ -3,7 +3,7 @@
 import numpy as np
 import torch as th
 
-from sb3_softrl.common.observations import Observations
+from sb3_softrl.common.observations import Observations, select_rows
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.interface import QEngine, QLoss
 
@@ -22,11 +22,17 @@ class AutogradQEngine(AutogradEngine, QEngine):
         targets: np.ndarray,
         weights: np.ndarray | None,
         max_grad_norm: float,
+        batch_size: int,
     ) -> tuple[float, np.ndarray]:
-        errors = self._forward(observations).gather(1, self.tensor(actions)[:, None])[:, 0] - self.tensor(targets)
-        loss = (errors.square() if weights is None else self.tensor(weights) * errors.square()).mean()
-        self.step(loss, max_grad_norm)
-        return loss.item(), errors.detach().cpu().numpy()
+        total, all_errors = 0.0, []
+        for rows in (slice(start, start + batch_size) for start in range(0, len(targets), batch_size)):
+            q = self._forward(select_rows(observations, rows)).gather(1, self.tensor(actions[rows])[:, None])[:, 0]
+            errors = q - self.tensor(targets[rows])
+            loss = (errors.square() if weights is None else self.tensor(weights[rows]) * errors.square()).mean()
+            self.step(loss, max_grad_norm)
+            total += loss.item()
+            all_errors.append(errors.detach().cpu().numpy())
+        return total, np.concatenate(all_errors)
 
     def descend(self, loss: QLoss, max_grad_norm: float) -> float:
         total = loss(self._forward)

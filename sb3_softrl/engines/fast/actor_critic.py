@@ -1,6 +1,6 @@
-"""An actor and a critic by hand."""
+"""An actor and a critic through the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,158 +8,194 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_softrl.common.errors import require_finite
-from sb3_softrl.engines.fast.coverage import Fingerprint, stacks, weights_of
-from sb3_softrl.engines.fast.networks import Cut, NumpyEngine, layers, mlp_of
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.engines.fast.columns import plain
+from sb3_softrl.engines.fast.coverage import Fingerprint, stacks, trained_networks
+from sb3_softrl.engines.fast.engine import Cut, FastEngine
+from sb3_softrl.engines.fast.kernels.heads import CHOICE, HEAD, NORMAL, SQUASHED, add_noise, choose, score
+from sb3_softrl.engines.fast.kernels.losses import Decisions, Targets, add_surrogate, standardize
+from sb3_softrl.engines.fast.kernels.mlp import CONSTANT
+from sb3_softrl.engines.fast.network import NO_INDICES, NO_MASKS, NO_NUMBERS, Network, Traces
 from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
-from sb3_softrl.objectives.policy_gradient import MAX_LOG_RATIO, Surrogate
-from sb3_softrl.policies.distributions import FORBIDDEN, Categorical, Gaussian
+from sb3_softrl.objectives.policy_gradient import Surrogate
+from sb3_softrl.policies.distributions import FORBIDDEN, Categorical, Family, Gaussian
 
 _ACTOR, _CRITIC = 0, 1
+_VALUES_ALONE = Surrogate(value_weight=1.0)
 
 
-class NumpyPolicyEngine(NumpyEngine, PolicyEngine):
-    family: Categorical | Gaussian
+def _layout(family: Family, binary: bool) -> tuple[np.ndarray, list[int]]:
+    """The heads of an action, and where each of its params comes from. The weights' vector begins with log σ."""
+    if isinstance(family, Gaussian):
+        means = range(family.size)
+        heads = [(SQUASHED if family.squashed else NORMAL, first, family.size) for first in means]
+        return np.array(heads, HEAD), [*means, *(CONSTANT - 1 - index for index in means)]
+    heads = [(CHOICE, part.start, part.stop - part.start) for part in family.parts]
+    params = range(family.parts[-1].stop)
+    return np.array(heads, HEAD), [index // 2 if index % 2 else CONSTANT for index in params] if binary else [*params]
 
-    def __init__(self, policy: Any, observation_space: spaces.Space, family: Categorical | Gaussian) -> None:
+
+def _masked(params: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    return params if masks is None else np.where(masks, params, np.float32(FORBIDDEN))
+
+
+class FastPolicyEngine(FastEngine, PolicyEngine):
+    def __init__(self, policy: Any, observation_space: spaces.Space, family: Family) -> None:
         super().__init__(policy, observation_space)
-        self.family = family
+        self.family, gradient = family, self._optimizer.gradient
+        self._heads, sources = _layout(family, isinstance(policy.action_space, spaces.MultiBinary))
+        self._action_shape = () if isinstance(family, Categorical) else (len(self._heads),)
         actor, critic = stacks(policy)
-        weights, gradients = self._weights.views(self._weights.data), self._weights.views(self._adam.gradient)
-        # The vector holds log σ, if there is one, then the actor's layers, then the critic's.
-        self._first = first = int(isinstance(family, Gaussian))
-        stop = first + len(weights_of(actor))
-        self._log_std: np.ndarray | None = weights[0] if first else None
-        self._log_std_gradient: np.ndarray | None = gradients[0] if first else None
-        self._actor = mlp_of(actor, weights[first:stop], gradients[first:stop])
-        self._critic = mlp_of(critic, weights[stop:], gradients[stop:])
-        self._actor_parameters = self._weights.parameters[:stop]
-        self._actor_span = self._weights.span(0, stop)
+        self._actor = Network(actor, self._columns, self._weights, gradient, sources)
+        self._critic = Network(critic, self._columns, self._weights, gradient)
+        self._actor_parameters = trained_networks(policy)[_ACTOR]
+        split = self._weights.ends[len(self._actor_parameters)]
+        self._actor_weights = self._weights.data[:split]
+        self._actor_gradient, self._critic_gradient = gradient[:split], gradient[split:]
         self._fingerprint = Fingerprint(policy)
 
-    def _head(self, outputs: np.ndarray, log_std: np.ndarray | None, masks: np.ndarray | None) -> np.ndarray:
-        if log_std is None:
-            return outputs if masks is None else np.where(masks, outputs, np.float32(FORBIDDEN))
-        params = np.empty((len(outputs), 2 * len(log_std)), np.float32)
-        params[:, : len(log_std)] = outputs
-        params[:, len(log_std) :] = log_std
-        return params
+    def params(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
+        return _masked(self._actor.params(observations), masks)
 
-    def _backward_actor(self, trace: list[np.ndarray], slopes: list[np.ndarray], gradient: np.ndarray) -> None:
-        if self._log_std_gradient is not None:
-            size = len(self._log_std_gradient)
-            np.add.reduce(gradient[:, size:], axis=0, out=self._log_std_gradient)
-            gradient = np.ascontiguousarray(gradient[:, :size])
-        self._actor.backward(trace, slopes, gradient)
+    def values(self, observations: Observations) -> np.ndarray:
+        return self._critic.params(observations)[:, 0]
 
-    def params(self, observations: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        return self._head(self._outputs(self._actor, observations), self._log_std, masks)
+    def act(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        return self.sample(self._actor.params(observations), rng, NO_MASKS if masks is None else plain(masks, bool))
 
-    def values(self, observations: np.ndarray) -> np.ndarray:
-        return self._outputs(self._critic, observations)[:, 0]
+    def sample(self, params: np.ndarray, rng: np.random.Generator, masks: np.ndarray = NO_MASKS) -> np.ndarray:
+        if not self.family.parts:
+            actions = rng.standard_normal((len(params), len(self._heads)), np.float32)
+            add_noise(params, actions)
+            return actions
+        actions = np.empty(len(params) * len(self._heads), np.int64)
+        choose(self._heads, params, masks, rng.random(params.size), actions)
+        return actions.reshape(-1, *self._action_shape) if self._action_shape else actions
 
-    def act(self, observations: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        return self.family.sample(self.params(observations, masks), rng)
+    def log_probs(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        result = np.empty(len(params), np.float32)
+        score(self._heads, params.astype(np.float32, "C"), plain(actions.reshape(len(params), -1)), result)
+        return result
 
-    def _differentiate_actor(self, objective: Surrogate, batch: RolloutBatch, features: np.ndarray) -> float | None:
-        """Write the actor's gradient and return the policy loss, unless ``max_kl`` forbids a step."""
-        trace: list[np.ndarray] = []
-        params = self._head(self._actor.forward(features, trace), self._log_std, batch.masks)
-        log_probs, pullback = self.family.differentiate(params, batch.actions)
-        log_ratio = np.minimum(log_probs - batch.old_log_probs, MAX_LOG_RATIO)
-        ratio = np.exp(log_ratio)
-        if objective.max_kl is not None and (ratio - 1 - log_ratio).mean() > objective.max_kl:
-            return None
-        gains = ratio * batch.advantages
-        flowing = log_ratio < MAX_LOG_RATIO
-        if objective.clip_range is not None:
-            bounded = np.minimum(np.maximum(ratio, 1 - objective.clip_range), 1 + objective.clip_range)
-            clipped = bounded * batch.advantages
-            flowing &= gains <= clipped
-            gains = np.minimum(gains, clipped)
-        scale = 1 / (objective.divisor or batch.size)
-        loss = -scale * float(np.add.reduce(gains))
+    # Steps on the losses that the kernels know.
+
+    def _decisions(self, objective: Surrogate, batch: RolloutBatch, columns: np.ndarray) -> Decisions:
+        masks = NO_MASKS if batch.masks is None else plain(batch.masks, bool)
+        fields = batch.actions.reshape(batch.size, -1), batch.old_params, batch.old_log_probs, batch.advantages
+        clip_range = np.inf if objective.clip_range is None else objective.clip_range
+        settings = objective.kl_weight, objective.entropy_weight, clip_range
+        return Decisions(columns, masks, *map(plain, fields), *map(np.float32, settings))  # type: ignore[arg-type]
+
+    def _targets(self, objective: Surrogate, batch: RolloutBatch, columns: np.ndarray) -> Targets:
+        limit, errors = objective.value_clip_range, np.empty(batch.size, np.float32)
+        old_values = NO_NUMBERS if limit is None else plain(batch.old_values)
+        return Targets(
+            columns, NO_INDICES, plain(batch.returns), NO_NUMBERS, old_values, errors, np.float32(limit or 0)
+        )
+
+    def _differentiate_actor(self, steps: Decisions, start: int, stop: int, scale: float) -> tuple[float, float]:
+        """Write the actor's gradient. Returns the policy loss and the sampled KL."""
+        self._actor_gradient.fill(0)
+        gains = divergence = 0.0
+        for first in range(start, stop, piece := self._actor.piece):
+            more = add_surrogate(self._actor.mlp, self._heads, steps, first, min(first + piece, stop), scale)
+            gains, divergence = gains + more[0], divergence + more[1]
+        return -scale * gains, divergence / (stop - start)
+
+    def _differentiate_critic(self, steps: Targets, start: int, stop: int, scale: float, weight: float) -> float:
+        self._critic_gradient.fill(0)
+        loss = scale * self._critic.add_squared_error(steps, start, stop, scale * weight)
         require_finite("loss", loss)
-        weights = gains * flowing * -scale  # ∂(ρ·A)/∂log π = ρ·A
-        gradient = pullback(weights, batch.old_params, scale * objective.kl_weight, -scale * objective.entropy_weight)
-        self._backward_actor(trace, self._actor.slopes(trace), gradient)
         return loss
 
-    def _differentiate_critic(self, objective: Surrogate, batch: RolloutBatch, features: np.ndarray) -> float:
-        trace: list[np.ndarray] = []
-        values = self._critic.forward(features, trace)[:, 0]
-        scale = 1 / (objective.divisor or batch.size)
-        if objective.value_clip_range is None:
-            errors = flowing = values - batch.returns
-        else:
-            change, limit = values - batch.old_values, objective.value_clip_range
-            errors = batch.old_values + np.clip(change, -limit, limit) - batch.returns
-            flowing = errors * (np.abs(change) <= limit)
-        loss = scale * float(errors.dot(errors))
-        require_finite("loss", loss)
-        gradient = flowing[:, None] * (2 * scale * objective.value_weight)
-        self._critic.backward(trace, self._critic.slopes(trace), gradient)
-        return loss
+    def _descend_in_turn(self, objective: Surrogate, batch: RolloutBatch, size: int) -> list[Losses]:
+        """A step on each ``size`` rows, until ``max_kl`` forbids one."""
+        columns, weight, losses = self._columns.of(batch.observations), objective.value_weight, list[Losses]()
+        n_rows = batch.size
+        decisions, targets = self._decisions(objective, batch, columns), self._targets(objective, batch, columns)
+        with self._optimizer.stepping(objective.max_grad_norm, self.coordinates) as step:
+            for start in range(0, n_rows, size):
+                stop = min(start + size, n_rows)
+                scale = 1 / (objective.divisor or stop - start)
+                policy_loss, divergence = self._differentiate_actor(decisions, start, stop, scale)
+                if objective.max_kl is not None and divergence > objective.max_kl:
+                    break
+                require_finite("loss", policy_loss)
+                value_loss = self._differentiate_critic(targets, start, stop, scale, weight) if weight else 0.0
+                step(_ACTOR, _CRITIC if weight else _ACTOR)
+                losses.append({"policy_loss": policy_loss, "value_loss": value_loss})
+        return losses
+
+    def _fit_in_turn(self, batch: RolloutBatch, size: int) -> list[float]:
+        targets, losses = self._targets(_VALUES_ALONE, batch, self._columns.of(batch.observations)), []
+        with self._optimizer.stepping(np.inf, self.coordinates) as step:
+            for start in range(0, batch.size, size):
+                stop = min(start + size, batch.size)
+                losses.append(self._differentiate_critic(targets, start, stop, 1 / (stop - start), 1.0))
+                step(_CRITIC, _CRITIC)
+        return losses
+
+    def _blocks(self, batch: RolloutBatch, size: int, rng: np.random.Generator) -> Iterator[RolloutBatch]:
+        """One epoch in random order, in as many whole minibatches at a time as take little memory."""
+        return batch.minibatches(max(1, self._actor.piece // size) * size, rng)
 
     def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
-        features = self._features(batch.observations)
-        if loss is not None:
-            return self._descend_by_autograd(objective, batch, features, loss)
-        policy_loss = self._differentiate_actor(objective, batch, features)
-        if policy_loss is None:
-            return None
-        with_critic = objective.value_weight > 0
-        value_loss = self._differentiate_critic(objective, batch, features) if with_critic else 0.0
-        self._adam.step(_ACTOR, _CRITIC if with_critic else _ACTOR, objective.max_grad_norm, self.coordinates)
-        return {"policy_loss": policy_loss, "value_loss": value_loss}
-
-    def _descend_by_autograd(
-        self, objective: Surrogate, batch: RolloutBatch, features: np.ndarray, loss: PolicyLoss
-    ) -> Losses | None:
-        actor: list[np.ndarray] = []
-        critic: list[np.ndarray] = []
-        params = th.from_numpy(self._head(self._actor.forward(features, actor), self._log_std, batch.masks))
-        values = th.from_numpy(self._critic.forward(features, critic)[:, 0])
+        if loss is None:
+            return next(iter(self._descend_in_turn(objective, batch, batch.size)), None)
+        actor, critic = Traces(), Traces()
+        params = th.from_numpy(_masked(self._actor.params(batch.observations, actor), batch.masks))
+        values = th.from_numpy(self._critic.params(batch.observations, critic)[:, 0])
         result = self._loss_at(params.requires_grad_(), values.requires_grad_(), objective, batch, loss)
         if result is None:
             return None
-        cuts: list[Cut] = [
-            (_ACTOR, params, lambda slope: self._backward_actor(actor, self._actor.slopes(actor), slope)),
-            (_CRITIC, values, lambda slope: self._critic.backward(critic, self._critic.slopes(critic), slope[:, None])),
-        ]
+        cuts: list[Cut] = [(_ACTOR, self._actor, actor, params), (_CRITIC, self._critic, critic, values)]
         self._step_through(result[0], cuts, objective.max_grad_norm)
         return result[1]
 
+    def run_epoch(
+        self, objective: Surrogate, batch: RolloutBatch, size: int, normalize: bool, rng: np.random.Generator
+    ) -> list[Losses]:
+        losses: list[Losses] = []
+        for block in self._blocks(batch._replace(advantages=plain(batch.advantages)), size, rng):
+            if normalize:
+                standardize(block.advantages, size)
+            losses += (taken := self._descend_in_turn(objective, block, size))
+            if len(taken) * size < block.size:
+                break
+        return losses
+
     def fit_values(self, batch: RolloutBatch) -> float:
-        loss = self._differentiate_critic(Surrogate(value_weight=1.0), batch, self._features(batch.observations))
-        self._adam.step(_CRITIC, _CRITIC, np.inf, self.coordinates)
-        return loss
+        return self._fit_in_turn(batch, batch.size)[0]
+
+    def fit_epoch(self, batch: RolloutBatch, size: int, rng: np.random.Generator) -> list[float]:
+        return [loss for block in self._blocks(batch, size, rng) for loss in self._fit_in_turn(block, size)]
+
+    # The trust region.
 
     def actor_parameters(self) -> list[th.Tensor]:
         return self._actor_parameters
 
     def actor_weights(self) -> np.ndarray:
-        return self._weights.data[self._actor_span].copy()
+        return self._actor_weights.copy()
 
     def set_actor_weights(self, weights: np.ndarray) -> None:
-        self._weights.data[self._actor_span] = weights
+        self._actor_weights[:] = weights
         self._weights.mark_changed()
 
     def actor_gradient(self, objective: Surrogate, batch: RolloutBatch) -> np.ndarray:
-        self._differentiate_actor(objective, batch, self._features(batch.observations))
-        return self._adam.gradient[self._actor_span].copy()
+        decisions = self._decisions(objective, batch, self._columns.of(batch.observations))
+        loss, _ = self._differentiate_actor(decisions, 0, batch.size, 1 / (objective.divisor or batch.size))
+        require_finite("loss", loss)
+        return self._actor_gradient.copy()
 
     def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:
         # The Gauss-Newton form, Jᵀ·M·J·v, with J the network's Jacobian and M the distribution's Fisher matrix.
-        trace: list[np.ndarray] = []
-        outputs = self._actor.forward(self._features(batch.observations), trace)
-        metric = self.family.fisher(self._head(outputs, self._log_std, batch.masks))
-        slopes = self._actor.slopes(trace)
+        traces: Traces = []
+        metric = self.family.fisher(_masked(self._actor.params(batch.observations, traces), batch.masks))
 
         def product(vector: np.ndarray) -> np.ndarray:
-            direction = self._weights.views(vector)
-            change = self._actor.tangent(trace, slopes, layers(direction[self._first :]))
-            change = self._head(change, direction[0] if self._first else None, None)
-            self._backward_actor(trace, slopes, metric(change))
-            return self._adam.gradient[self._actor_span] / batch.size
+            self._actor_gradient.fill(0)
+            self._actor.pull_back(traces, metric(self._actor.push_forward(traces, vector)))
+            return self._actor_gradient / batch.size
 
         return product

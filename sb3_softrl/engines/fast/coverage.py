@@ -1,32 +1,47 @@
-"""When the NumPy engine computes exactly what a policy's modules would, and how to notice that this has changed."""
+"""When the fast engine computes exactly what a policy's modules would, and how to notice that this has changed."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.distributions import (
-    CategoricalDistribution,
-    DiagGaussianDistribution,
-    SquashedDiagGaussianDistribution,
+from stable_baselines3.common import distributions
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    MlpExtractor,
 )
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy, QNetwork
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 from sb3_softrl.engines.updates import refuse_bad_step
 
-_MODULES = (ActorCriticPolicy, DQNPolicy, QNetwork, MlpExtractor, FlattenExtractor)
-_LAYERS = (nn.Sequential, nn.Flatten, nn.Linear, nn.Tanh, nn.ReLU)
-_DISTRIBUTIONS = (CategoricalDistribution, DiagGaussianDistribution, SquashedDiagGaussianDistribution)
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, DQNPolicy, MultiInputPolicy)
+_EXTRACTORS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
+_ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU)
+_MODULES = (*_POLICIES, *_EXTRACTORS, *_ACTIVATIONS, QNetwork, MlpExtractor, nn.Sequential, nn.Linear)
+_DISTRIBUTIONS = (
+    distributions.BernoulliDistribution,
+    distributions.CategoricalDistribution,
+    distributions.DiagGaussianDistribution,
+    distributions.MultiCategoricalDistribution,
+    distributions.SquashedDiagGaussianDistribution,
+)
+_FORWARD_HOOKS, _BACKWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks"), ("_backward_hooks", "_backward_pre_hooks")
 _TENSOR_FLAGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_ADAM_FLAGS = itemgetter("amsgrad", "decoupled_weight_decay")
+_VARIANTS = ("amsgrad", "momentum", "centered")
+
+
+def alpha_of(activation: nn.Module | None) -> float:
+    """The one number that shapes an activation's negative half."""
+    if isinstance(activation, nn.LeakyReLU):
+        return activation.negative_slope
+    return activation.alpha if isinstance(activation, nn.ELU) else 0.0
 
 
 def stacks(policy: Any) -> list[list[nn.Module]]:
@@ -50,30 +65,27 @@ def trained_networks(policy: Any) -> list[list[th.Tensor]]:
 
 
 def obstacle(policy: Any) -> str | None:
-    """Why the NumPy engine cannot run this policy, or ``None`` if it can."""
-    if type(policy) not in (ActorCriticPolicy, DQNPolicy):
-        return f"the policy is a {type(policy).__name__}, not the stock MlpPolicy"
-    if not isinstance(policy.observation_space, spaces.Box | spaces.Discrete):
-        return f"the observation space is {type(policy.observation_space).__name__}, not Box or Discrete"
+    """Why the fast engine cannot run this policy, or ``None`` if it can."""
+    if type(policy) not in _POLICIES:
+        return f"the policy is a {type(policy).__name__}, not the stock MlpPolicy or MultiInputPolicy"
     if isinstance(policy, ActorCriticPolicy) and type(policy.action_dist) not in _DISTRIBUTIONS:
-        return f"the actions come from a {type(policy.action_dist).__name__}, not a categorical or a diagonal Gaussian"
+        return f"the actions come from a {type(policy.action_dist).__name__}, not from choices or a diagonal Gaussian"
     return _network_obstacle(policy) or _optimizer_obstacle(policy)
 
 
 def _network_obstacle(policy: Any) -> str | None:
     for module in policy.modules():
-        if type(module) not in _MODULES + _LAYERS:
-            return f"the network holds a {type(module).__name__}; only Linear, Tanh and ReLU layers are covered"
+        if type(module) not in _MODULES:
+            return f"the network holds a {type(module).__name__}; Linear, Tanh, ReLU, LeakyReLU and ELU are covered"
         if any(callable(getattr(type(module), name, None)) for name in vars(module)):
             return f"a method of its {type(module).__name__} has been replaced"
+        if isinstance(module, BaseFeaturesExtractor) and not _only_flattens(module, policy.observation_space):
+            return f"its {type(module).__name__} does more than flatten the observation"
     if not all(map(_is_plain, stacks(policy))):
-        return "the network is not a stack of Linear layers with one kind of activation between them"
+        return "the network is not a stack of Linear layers with a rising activation between them"
     before_step = set(policy.optimizer._optimizer_step_pre_hooks.values()) - {refuse_bad_step}
-    if (
-        before_step
-        or any(_hooks(policy))
-        or any(any(_TENSOR_FLAGS(parameter)[1:]) for parameter in policy.parameters())
-    ):
+    hooks = *_module_hooks(policy, _FORWARD_HOOKS), *_training_hooks(policy), before_step
+    if any(hooks) or any(any(_TENSOR_FLAGS(parameter)[1:]) for parameter in policy.parameters()):
         return "the network or its optimizer has a hook"
     for parameter in policy.parameters():
         if parameter.device.type != "cpu" or parameter.dtype != th.float32:
@@ -83,33 +95,38 @@ def _network_obstacle(policy: Any) -> str | None:
     return None
 
 
-def _is_plain(stack: Sequence[nn.Module]) -> bool:
-    activations = {type(layer) for layer in stack[1::2]}
-    linear = all(type(layer) is nn.Linear and layer.bias is not None for layer in stack[::2])
-    return linear and len(stack) % 2 == 1 and (activations <= {nn.Tanh} or activations == {nn.ReLU})
+def _only_flattens(extractor: Any, space: Any) -> bool:
+    in_order = not isinstance(extractor, CombinedExtractor) or list(extractor.extractors) == list(space)
+    return in_order and all(type(module) in _EXTRACTORS for module in extractor.modules())
+
+
+def _is_plain(stack: Sequence[Any]) -> bool:
+    linear = all(type(one) is nn.Linear and getattr(one.bias, "shape", 0) == one.weight.shape[:1] for one in stack[::2])
+    return (
+        linear and len(stack) % 2 == 1 and all(type(one) in _ACTIVATIONS and alpha_of(one) >= 0 for one in stack[1::2])
+    )
 
 
 def _optimizer_obstacle(policy: Any) -> str | None:
-    optimizer, networks = policy.optimizer, trained_networks(policy)
-    trained = list(chain(*networks))
-    if type(optimizer) is not th.optim.Adam or any(_ADAM_FLAGS(optimizer.param_groups[0])):
-        return "the optimizer is not plain Adam"
-    if len(optimizer.param_groups) > 1 or sorted(map(id, optimizer.param_groups[0]["params"])) != sorted(
-        map(id, trained)
-    ):
+    optimizer, trained = policy.optimizer, list(chain(*trained_networks(policy)))
+    group, *others = optimizer.param_groups
+    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop) or any(map(group.get, _VARIANTS)):
+        return "the optimizer is not plain Adam, AdamW or RMSprop"
+    if others or sorted(map(id, group["params"])) != sorted(map(id, trained)) or len(set(trained)) < len(trained):
         return "the optimizer does not hold each weight once, in one parameter group"
     if not all(parameter.requires_grad for parameter in trained):
         return "some weights are frozen"
-    for network in networks:
-        if len({float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in network}) > 1:
-            return "Adam has stepped the layers of one network unequally often"
     return None
 
 
-def _hooks(policy: Any) -> list[dict]:
+def _module_hooks(policy: Any, names: Sequence[str]) -> list[dict]:
+    own = (getattr(module, name) for module in policy.modules() for name in names)
+    return [*own, *(getattr(torch_module, f"_global{name}") for name in names)]
+
+
+def _training_hooks(policy: Any) -> list[dict]:
     return [
-        *(getattr(module, name) for module in policy.modules() for name in _MODULE_HOOKS),
-        *(getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS),
+        *_module_hooks(policy, _BACKWARD_HOOKS),
         policy.optimizer._optimizer_step_post_hooks,
         torch_optimizer._global_optimizer_pre_hooks,
         torch_optimizer._global_optimizer_post_hooks,
@@ -121,33 +138,47 @@ class Fingerprint:
 
     def __init__(self, policy: Any) -> None:
         optimizer, modules = policy.optimizer, list(policy.modules())
-        self._policy = policy
-        self._parameters = list(policy.parameters())
-        self._hooks = _hooks(policy)
+        self._policy, self._parameters = policy, list(policy.parameters())
+        self._forward_hooks, self._training_hooks = _module_hooks(policy, _FORWARD_HOOKS), _training_hooks(policy)
         self._attributes = [vars(module) for module in modules]
-        tables = [table for module in modules for table in (module._modules, module._parameters) if table]
+        # Dicts of modules can be compared with copies. Those of tensors cannot.
+        self._tables = [module._modules for module in modules if module._modules]
+        self._alphas = [(module, alpha_of(module)) for module in modules if isinstance(module, nn.LeakyReLU | nn.ELU)]
+        self._copies = [table.copy() for table in self._tables]
         # Live views: they show later changes to the containers.
+        self._held = [module._parameters.values() for module in modules if module._parameters]
         self._members: list[Iterable[Any]] = [
-            *(table.values() for table in (*tables, optimizer.state, *optimizer.state.values())),
+            *(table.values() for table in (optimizer.state, *optimizer.state.values())),
             optimizer._optimizer_step_pre_hooks.values(),
             optimizer.param_groups,
             optimizer.param_groups[0]["params"],
         ]
-        self._objects, self._facts = self._read()
+        self._n_attributes, self._addresses = sum(map(len, self._attributes)), self._read_addresses()
+        self._objects, self._facts = self._read_training()
 
-    def _read(self) -> tuple[list[Any], tuple[Any, ...]]:
+    def _read_addresses(self) -> list[int]:
+        try:
+            return list(map(th.Tensor.data_ptr, chain.from_iterable(self._held)))
+        except TypeError:  # One has been set to None.
+            return []
+
+    def _read_training(self) -> tuple[list[Any], tuple[Any, ...]]:
         optimizer = self._policy.optimizer
-        objects = [optimizer, optimizer.state, optimizer.param_groups, *chain.from_iterable(self._members)]
-        return objects, (
-            len(objects),
-            sum(map(len, self._attributes)),
-            list(map(th.Tensor.data_ptr, self._parameters)),
-            list(map(_TENSOR_FLAGS, self._parameters)),
-            _ADAM_FLAGS(optimizer.param_groups[0]),
-        )
+        objects = [optimizer, optimizer.state, optimizer.param_groups, *chain(*self._members, *self._held)]
+        variants = list(map(optimizer.param_groups[0].get, _VARIANTS))
+        return objects, (len(objects), list(map(_TENSOR_FLAGS, self._parameters)), variants)
 
-    def matches(self, policy: Any) -> bool:
-        if policy is not self._policy or policy.optimizer is not self._objects[0] or any(self._hooks):
+    def matches(self, policy: Any, acting: bool) -> bool:
+        """``acting`` leaves out what only a gradient step depends on."""
+        if policy is not self._policy or any(self._forward_hooks) or self._tables != self._copies:
             return False
-        objects, facts = self._read()
+        if sum(map(len, self._attributes)) != self._n_attributes or self._read_addresses() != self._addresses:
+            return False
+        if self._alphas and any(alpha_of(module) != alpha for module, alpha in self._alphas):
+            return False
+        if acting:
+            return True
+        if policy.optimizer is not self._objects[0] or any(self._training_hooks):
+            return False
+        objects, facts = self._read_training()
         return facts == self._facts and all(map(is_, objects, self._objects))

@@ -1,6 +1,5 @@
-"""A Q-network by hand."""
+"""A Q-network through the kernels."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,53 +7,59 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.observations import Observations
+from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.coverage import Fingerprint, stacks, weights_of
+from sb3_softrl.engines.fast.engine import Cut, FastEngine
 from sb3_softrl.engines.fast.flat import FlatWeights
-from sb3_softrl.engines.fast.networks import Cut, NumpyEngine, mlp_of
+from sb3_softrl.engines.fast.kernels.losses import Targets
+from sb3_softrl.engines.fast.network import NO_NUMBERS, Network, Traces
 from sb3_softrl.engines.interface import QEngine, QLoss
 from sb3_softrl.engines.updates import polyak_average
 
+_UNCLIPPED = np.float32(np.inf)
 
-class NumpyQEngine(NumpyEngine, QEngine):
+
+class FastQEngine(FastEngine, QEngine):
     def __init__(self, policy: Any, observation_space: spaces.Space) -> None:
         super().__init__(policy, observation_space)
         online, target = stacks(policy)
         self._target_weights = FlatWeights(weights_of(target))
-        self._online = mlp_of(online, self._weights.views(self._weights.data), self._weights.views(self._adam.gradient))
-        self._target = mlp_of(target, self._target_weights.views(self._target_weights.data), [])
+        self._online = Network(online, self._columns, self._weights, self._optimizer.gradient)
+        self._target = Network(target, self._columns, self._target_weights, NO_NUMBERS)
         self._fingerprint = Fingerprint(policy)
 
-    def q_values(self, observations: np.ndarray, target: bool = False) -> np.ndarray:
-        return self._outputs(self._target if target else self._online, observations)
+    def q_values(self, observations: Observations, target: bool = False) -> np.ndarray:
+        return (self._target if target else self._online).params(observations)
 
     def regress(
         self,
-        observations: np.ndarray,
+        observations: Observations,
         actions: np.ndarray,
         targets: np.ndarray,
         weights: np.ndarray | None,
         max_grad_norm: float,
+        batch_size: int,
     ) -> tuple[float, np.ndarray]:
-        trace: list[np.ndarray] = []
-        q = self._online.forward(self._features(observations), trace)
-        taken = np.arange(len(q)), actions
-        errors = q[taken] - targets
-        weighted = errors if weights is None else errors * weights
-        loss = float(weighted.dot(errors)) / len(q)
-        require_finite("loss", loss)
-        gradient = np.zeros(q.shape, np.float32)
-        gradient[taken] = weighted * (2 / len(q))
-        self._online.backward(trace, self._online.slopes(trace), gradient)
-        self._adam.step(0, 0, max_grad_norm, self.coordinates)
-        return loss, errors
+        total, errors = 0.0, np.empty(len(targets), np.float32)
+        picks, shares = plain(actions, np.int64), NO_NUMBERS if weights is None else plain(weights)
+        steps = Targets(self._columns.of(observations), picks, plain(targets), shares, NO_NUMBERS, errors, _UNCLIPPED)
+        with self._optimizer.stepping(max_grad_norm, self.coordinates) as step:
+            for start in range(0, len(targets), batch_size):
+                self._optimizer.gradient.fill(0)
+                loss = self._online.add_squared_error(steps, start, start + batch_size, 1 / batch_size) / batch_size
+                require_finite("loss", loss)
+                step(0, 0)
+                total += loss
+        return total, errors
 
     def descend(self, loss: QLoss, max_grad_norm: float) -> float:
         cuts: list[Cut] = []
 
-        def forward(observations: np.ndarray) -> th.Tensor:
-            trace: list[np.ndarray] = []
-            q = th.from_numpy(self._online.forward(self._features(observations), trace)).requires_grad_()
-            cuts.append((0, q, partial(self._online.backward, trace, self._online.slopes(trace))))
+        def forward(observations: Observations) -> th.Tensor:
+            traces: Traces = []
+            q = th.from_numpy(self._online.params(observations, traces)).requires_grad_()
+            cuts.append((0, self._online, traces, q))
             return q
 
         total = loss(forward)

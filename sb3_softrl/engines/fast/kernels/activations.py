@@ -1,0 +1,52 @@
+"""The activations and their derivatives, in forms that vectorise. A NaN passes through each of them."""
+
+from numpy import float32
+
+from sb3_softrl.engines.fast.kernels.compiling import inner
+from sb3_softrl.engines.fast.kernels.machine import Floats
+
+# ReLU is LEAKY with α = 0.
+LINEAR, TANH, LEAKY, ELU = range(4)
+ZERO, HALF, ONE, TWO = float32(0), float32(0.5), float32(1), float32(2)
+
+# tanh x ≈ x·P(x²)/Q(x²), fitted up to where a float32 tanh reaches 1. Its relative error is 2e-8 before rounding.
+_FLAT = float32(9**2)
+_P1, _P2, _P3, _P4 = map(float32, (0.13383980095386505, 0.003498996142297983, 2.0661263988586e-05, 1.3419825251e-08))
+_Q1, _Q2, _Q3, _Q4 = map(float32, (0.4671730101108551, 0.025890206918120384, 0.00032910384470597, 7.8047304441e-07))
+
+
+@inner
+def tanh(x: float32) -> float32:
+    s = _FLAT if x * x > _FLAT else x * x
+    y = x * (ONE + s * (_P1 + s * (_P2 + s * (_P3 + s * _P4)))) / (ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4))))
+    y = ONE if y > ONE else y  # Exactly 1, so that a saturated unit has no gradient.
+    return -ONE if y < -ONE else y
+
+
+@inner
+def activate(kind: int, alpha: float32, x: Floats, n: int) -> None:
+    if kind == TANH:
+        for i in range(n):
+            x[i] = tanh(x[i])
+    elif kind == LEAKY:
+        for i in range(n):
+            x[i] = x[i] if x[i] > ZERO else alpha * x[i]
+    elif kind == ELU:
+        for i in range(n):
+            t = tanh(HALF * x[i])  # eˣ − 1 = 2t/(1 − t)
+            negative = alpha * TWO * t / (ONE - t)
+            x[i] = x[i] if x[i] > ZERO else negative
+
+
+@inner
+def times_derivative(kind: int, alpha: float32, y: Floats, x: Floats, n: int) -> None:
+    """Multiply ``x`` by the activation's derivative where its output is ``y``. That needs α ≥ 0."""
+    if kind == TANH:
+        for i in range(n):
+            x[i] *= ONE - y[i] * y[i]
+    elif kind == LEAKY:
+        for i in range(n):
+            x[i] *= ONE if y[i] > ZERO else alpha
+    elif kind == ELU:
+        for i in range(n):
+            x[i] *= ONE if y[i] > ZERO else y[i] + alpha

@@ -1,0 +1,95 @@
+"""Compiling the kernels once for each machine, and loading them in every later process."""
+
+import hashlib
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from filelock import FileLock
+from llvmlite import binding
+from numba.extending import register_jitable
+from platformdirs import user_cache_dir
+
+# No reference counts, and no exceptions from arithmetic. No flag here lets LLVM assume that a number is finite.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "fastmath": {"contract"}}
+_KERNELS: list[tuple[Any, tuple[Any, ...]]] = []
+
+#: For a function that only other compiled code calls.
+inner = register_jitable(**_OPTIONS)
+#: The same, for one whose sums may be taken in any order, and so in vector registers.
+summing = register_jitable(**_OPTIONS | {"fastmath": {"contract", "reassoc"}})
+
+
+def array(dtype: Any, n_axes: int = 1) -> Any:
+    """The type of a writable, C-contiguous array."""
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), n_axes, "C")
+
+
+def _numba_type(kind: Any) -> Any:
+    return kind if isinstance(kind, numba.types.Type) else numba.from_dtype(np.dtype(kind))
+
+
+def record(cls: type, *fields: Any) -> Any:
+    """The type of a named tuple."""
+    return numba.types.NamedTuple(list(map(_numba_type, fields)), cls)
+
+
+def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """For a function that Python calls, after :func:`load`. Other types than these are an error, never a recompile."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        dispatcher = numba.njit(**_OPTIONS)(function)  # type: ignore[call-overload]
+        _KERNELS.append((dispatcher, tuple(map(_numba_type, signature))))
+        return dispatcher
+
+    return register
+
+
+def _cache_folder() -> Path:
+    """Numba would not notice a change to a function in another file, so the name covers all of them."""
+    here = Path(__file__).resolve().parent
+    cpu = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    digest = hashlib.sha256(repr((here, cpu, numba.__version__, sys.version)).encode())
+    for source in sorted(here.glob("*.py")):
+        digest.update(source.read_bytes())
+    return Path(numba.config.CACHE_DIR or user_cache_dir(), "sb3_softrl", digest.hexdigest()[:16])  # type: ignore[attr-defined]
+
+
+@cache
+def load() -> None:
+    """Make every kernel ready. Of processes that start together, one compiles and the others wait for it."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise RuntimeError("The fast engine is compiled: unset NUMBA_DISABLE_JIT, or use engine='autograd'")
+    folder, notice = _cache_folder(), "sb3_softrl is compiling its fast engine, which takes up to half a minute"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        print(f"{notice}. To keep the result, set NUMBA_CACHE_DIR to a writable folder: {error}", file=sys.stderr)
+        return _compile(None)
+    if not (ready := (folder / "ready").exists()):
+        print(f"{notice}, once. The result is kept in {folder}.", file=sys.stderr)
+    with nullcontext() if ready else FileLock(folder / "lock"):
+        _compile(folder)
+        (folder / "ready").touch()
+
+
+def _compile(folder: Path | None) -> None:
+    config: Any = numba.config
+    for dispatcher, signature in _KERNELS:
+        if dispatcher.signatures:  # An earlier call got this far before Ctrl-C.
+            continue
+        if folder is not None:
+            others, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+            try:
+                dispatcher.enable_caching()
+            finally:
+                config.CACHE_DIR = others
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()

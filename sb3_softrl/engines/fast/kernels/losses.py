@@ -1,0 +1,162 @@
+"""The losses that the engine knows in closed form. Each adds its gradient on rows ``start`` to ``stop − 1``."""
+
+from math import exp, sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32
+
+from sb3_softrl.engines.fast.kernels.activations import ONE, TWO, ZERO
+from sb3_softrl.engines.fast.kernels.compiling import kernel, record
+from sb3_softrl.engines.fast.kernels.heads import (
+    CHOICE,
+    HEADS,
+    MASKS,
+    SQUASHED,
+    add_squashing_slopes,
+    choice_slopes,
+    log_prob,
+    normal_slopes,
+)
+from sb3_softrl.engines.fast.kernels.machine import at, start_of
+from sb3_softrl.engines.fast.kernels.mlp import (
+    INDICES,
+    MLP,
+    NUMBERS,
+    ROWS,
+    Mlp,
+    backward,
+    forward,
+    output_slopes,
+    padded,
+    read_params,
+    write_slopes,
+)
+from sb3_softrl.objectives.policy_gradient import MAX_LOG_RATIO
+from sb3_softrl.policies.distributions import FORBIDDEN
+
+
+class Decisions(NamedTuple):
+    """Steps for the actor, with the settings of its loss."""
+
+    columns: Any
+    masks: Any  # empty if they allow all
+    actions: Any
+    old_params: Any
+    old_log_probs: Any
+    advantages: Any
+    kl_weight: float32
+    entropy_weight: float32
+    clip_range: float32
+
+
+class Targets(NamedTuple):
+    """Steps for a critic or a Q-network. ``picks``, ``weights`` and ``old_values`` may be empty."""
+
+    columns: Any
+    picks: Any  # which of its outputs each row trains; the first by default
+    targets: Any
+    weights: Any
+    old_values: Any  # a value counts as at most `clip_range` from these
+    errors: Any  # receives each value less its target
+    clip_range: float32
+
+
+_DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float32, float32, float32)
+_TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float32)
+
+
+@kernel(MLP, HEADS, _DECISIONS, int, int, float32)
+def add_surrogate(
+    net: Mlp, heads: np.ndarray, steps: Decisions, start: int, stop: int, scale: float32
+) -> tuple[float, float]:
+    """``scale·Σ (−min(ρ·A, clip(ρ)·A) + β·KL(old‖π) − entropy_weight·H)``. Returns Σ ρ·A, and the summed sampled KL."""
+    n_params, masked = len(net.sources), len(steps.masks) > 0
+    if steps.old_params.shape[1] != n_params or steps.actions.shape[1] != len(heads):
+        raise ValueError("The actions or the old params do not fit the action space")
+    if masked and (steps.masks.shape[1] != n_params or len(steps.masks) < stop):
+        raise ValueError("The masks do not fit the action space")
+    if min(min(len(steps.actions), len(steps.old_params)), min(len(steps.old_log_probs), len(steps.advantages))) < stop:
+        raise ValueError("The fields of the batch differ in length")
+    trace = start_of(net.scratch)
+    params = at(trace, 2 * net.height * net.width)
+    in_params = at(params, n_params)
+    beta, bonus = scale * steps.kl_weight, -scale * steps.entropy_weight
+    gains = divergence = 0.0
+    for first in range(start, stop, net.width):
+        count = min(net.width, stop - first)
+        n = padded(count)
+        outputs, in_outputs = forward(net, steps.columns, first, count, trace, n), output_slopes(net, n)
+        for j in range(count):
+            row = first + j
+            action, old = at(start_of(steps.actions), row * len(heads)), at(start_of(steps.old_params), row * n_params)
+            read_params(net.sources, start_of(net.weights), at(outputs, j), n, params)
+            for p in range(n_params if masked else 0):
+                params[p] = params[p] if steps.masks[row, p] else float32(FORBIDDEN)
+
+            log_ratio = log_prob(heads, params, action) - steps.old_log_probs[row]
+            capped = log_ratio >= MAX_LOG_RATIO
+            log_ratio = float32(MAX_LOG_RATIO) if capped else log_ratio
+            ratio, advantage = exp(log_ratio), steps.advantages[row]
+            gain = ratio * advantage
+            bound = advantage + abs(advantage) * steps.clip_range
+            gains += bound if gain > bound else gain
+            divergence += ratio - ONE - log_ratio
+            weight = ZERO if capped or gain > bound else -scale * gain  # ∂(ρ·A)/∂log π = ρ·A
+
+            for d in range(len(heads)):
+                place, size = heads[d].first, heads[d].size
+                own, before, slopes = at(params, place), at(old, place), at(in_params, place)
+                if heads[d].kind == CHOICE:
+                    choice_slopes(own, before, size, int(action[d]), weight, beta, bonus, slopes)
+                else:
+                    normal_slopes(own, before, size, action[d], weight, beta, bonus, slopes)
+                if heads[d].kind == SQUASHED and bonus:
+                    add_squashing_slopes(own, size, bonus, slopes)
+            write_slopes(net.sources, start_of(net.gradient), at(in_outputs, j), n, in_params)
+        backward(net, trace, n)
+    return gains, divergence
+
+
+@kernel(MLP, _TARGETS, int, int, float32)
+def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: float32) -> float:
+    """``scale·Σ weight·(value − target)²``. Returns the sum, unscaled."""
+    picked, weighted, clipped = len(steps.picks) > 0, len(steps.weights) > 0, len(steps.old_values) > 0
+    if (picked and len(steps.picks) < stop) or (weighted and len(steps.weights) < stop):
+        raise ValueError("The fields of the batch differ in length")
+    if (clipped and len(steps.old_values) < stop) or min(len(steps.targets), len(steps.errors)) < stop:
+        raise ValueError("The fields of the batch differ in length")
+    trace, loss = start_of(net.scratch), 0.0
+    for first in range(start, stop, net.width):
+        count = min(net.width, stop - first)
+        n = padded(count)
+        outputs, in_outputs = forward(net, steps.columns, first, count, trace, n), output_slopes(net, n)
+        for j in range(count):
+            row = first + j
+            pick = steps.picks[row] if picked else 0
+            if pick < 0 or pick >= len(net.sources):
+                raise ValueError("An action lies outside the action space")
+            value, weight, flow = outputs[pick * n + j], steps.weights[row] if weighted else ONE, TWO * scale
+            change = value - steps.old_values[row] if clipped else ZERO
+            if abs(change) > steps.clip_range:
+                value, flow = steps.old_values[row] + (steps.clip_range if change > 0 else -steps.clip_range), ZERO
+            steps.errors[row] = error = value - steps.targets[row]
+            loss += weight * error * error
+            in_outputs[pick * n + j] = flow * weight * error
+        backward(net, trace, n)
+    return loss
+
+
+@kernel(NUMBERS, int)
+def standardize(advantages: np.ndarray, size: int) -> None:
+    """Bring each ``size`` of them to mean 0 and deviation 1. A single one is left as it is."""
+    for start in range(0, len(advantages) - 1 if size > 1 else 0, size):
+        count, own, mean, square = min(size, len(advantages) - start), at(start_of(advantages), start), 0.0, 0.0
+        for k in range(count):
+            mean += own[k]
+        mean /= count
+        for k in range(count):
+            square += (own[k] - mean) * (own[k] - mean)
+        factor = 1 / (sqrt(square / (count - 1)) + 1e-8)
+        for k in range(count):
+            own[k] = (own[k] - mean) * factor

@@ -1,0 +1,192 @@
+"""A multilayer perceptron: forward, backward and forward-mode derivatives."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32
+
+from sb3_softrl.engines.fast.kernels.activations import ONE, ZERO, activate, times_derivative
+from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
+from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
+from sb3_softrl.engines.fast.kernels.products import TILE, add_inner_products, add_product, dot, fill, total
+
+# `start` is the place of its weight in the vector, and the bias follows. `row` is that of its input in a trace.
+LAYER = np.dtype(
+    [*((name, np.int64) for name in ("n_in", "n_out", "start", "row", "activation")), ("alpha", float32)], align=True
+)
+#: The source of a param that is always 0. Below it, ``CONSTANT − 1 − i`` stands for ``weights[i]``, as for log σ.
+CONSTANT = -1
+# Up to this many rows go through one by one, which is quicker than filling a tile with padding.
+_FEW = 3
+
+
+class Mlp(NamedTuple):
+    """A function from rows of columns to rows of params.
+
+    A trace holds, for a chunk of samples, the encoded input and then each layer's output: ``height`` rows in all.
+    """
+
+    layers: Any
+    weights: Any
+    gradient: Any  # like `weights`
+    categories: Any  # for each column: the size of its one-hot code, or 0 for a number
+    sources: Any  # for each param: its row among the last layer's outputs, or see CONSTANT
+    scratch: Any  # a trace, the derivatives at each of its numbers, and two rows of params
+    height: int
+    width: int  # the samples in a chunk
+
+
+NUMBERS, INDICES, ROWS = array(float32), array(np.int64), array(float32, 2)
+MLP = record(Mlp, array(LAYER), NUMBERS, NUMBERS, INDICES, INDICES, NUMBERS, int, int)
+
+
+@inner
+def padded(count: int) -> int:
+    return (count + TILE - 1) // TILE * TILE
+
+
+@inner
+def forward(net: Mlp, columns: np.ndarray, first: int, count: int, trace: Floats, n: int) -> Floats:
+    """Fill a trace of ``n`` samples from ``count`` rows of ``columns``, and return where the outputs are."""
+    if columns.shape[1] != len(net.categories) or first < 0 or first + count > len(columns):
+        raise ValueError("The observations do not have the shape of the observation space")
+    fill(trace, net.layers[0].n_in * n, ZERO)
+    x = trace
+    for column in range(len(net.categories)):
+        size = net.categories[column]
+        for j in range(count):
+            value = columns[first + j, column]
+            if size == 0:
+                x[j] = value
+            elif value >= ZERO and value < size:
+                x[int(value) * n + j] = ONE
+            else:
+                raise ValueError("A discrete observation lies outside the observation space")
+        x = at(x, n * size if size else n)
+
+    for index in range(len(net.layers)):  # y = f(W·x + b)
+        layer = net.layers[index]
+        x, weight = at(trace, layer.row * n), at(start_of(net.weights), layer.start)
+        y, bias = at(x, layer.n_in * n), at(weight, layer.n_out * layer.n_in)
+        if n == 1:
+            for i in range(layer.n_out):
+                y[i] = bias[i] + dot(at(weight, i * layer.n_in), x, layer.n_in)
+        else:
+            for i in range(layer.n_out):
+                fill(at(y, i * n), n, bias[i])
+            add_product(y, weight, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
+        activate(layer.activation, layer.alpha, y, layer.n_out * n)
+    return y
+
+
+@inner
+def output_slopes(net: Mlp, n: int) -> Floats:
+    """Where :func:`backward` reads the gradient in the outputs. It is cleared."""
+    last = net.layers[len(net.layers) - 1]
+    slopes = at(start_of(net.scratch), net.height * net.width + (last.row + last.n_in) * n)
+    fill(slopes, last.n_out * n, ZERO)
+    return slopes
+
+
+@inner
+def backward(net: Mlp, trace: Floats, n: int) -> None:
+    """Turn the gradient in the outputs into the gradient in the weights, and add that to ``net.gradient``."""
+    slopes = at(start_of(net.scratch), net.height * net.width)
+    for back in range(len(net.layers)):
+        layer = net.layers[len(net.layers) - 1 - back]
+        x, in_x = at(trace, layer.row * n), at(slopes, layer.row * n)
+        y, in_y = at(x, layer.n_in * n), at(in_x, layer.n_in * n)
+        in_weight = at(start_of(net.gradient), layer.start)
+        in_bias = at(in_weight, layer.n_out * layer.n_in)
+        times_derivative(layer.activation, layer.alpha, y, in_y, layer.n_out * n)
+        add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)  # ∂W = ∂y·xᵀ
+        for i in range(layer.n_out):
+            in_bias[i] += total(at(in_y, i * n), n)
+        if layer.row:  # ∂x = Wᵀ·∂y
+            fill(in_x, layer.n_in * n, ZERO)
+            add_product(in_x, at(start_of(net.weights), layer.start), 1, layer.n_in, in_y, layer.n_in, layer.n_out, n)
+
+
+@inner
+def read_params(sources: np.ndarray, weights: Floats, outputs: Floats, n: int, params: Floats) -> None:
+    """The params of the sample whose first output is at ``outputs``."""
+    for p in range(len(sources)):
+        source = sources[p]
+        if source > CONSTANT:
+            params[p] = outputs[source * n]
+        else:
+            params[p] = ZERO if source == CONSTANT else weights[CONSTANT - 1 - source]
+
+
+@inner
+def write_slopes(sources: np.ndarray, gradient: Floats, in_outputs: Floats, n: int, in_params: Floats) -> None:
+    """The transpose of :func:`read_params`."""
+    for p in range(len(sources)):
+        source = sources[p]
+        if source > CONSTANT:
+            in_outputs[source * n] = in_params[p]
+        elif source < CONSTANT:
+            gradient[CONSTANT - 1 - source] += in_params[p]
+
+
+@inner
+def _check(net: Mlp, params: np.ndarray, traces: np.ndarray) -> None:
+    if params.shape[1] != len(net.sources) or len(traces) != net.height * padded(len(params)):
+        raise ValueError("The params or the traces do not fit the network")
+
+
+@kernel(MLP, ROWS, ROWS, NUMBERS)
+def evaluate(net: Mlp, columns: np.ndarray, params: np.ndarray, traces: np.ndarray) -> None:
+    """Write the params of each row. Unless ``traces`` is empty, it receives the trace of each chunk."""
+    n_rows, n_params, kept = len(params), len(net.sources), len(traces) > 0
+    if params.shape[1] != n_params or (kept and len(traces) != net.height * padded(n_rows)):
+        raise ValueError("The params or the traces do not fit the network")
+    width = net.width if kept or n_rows > _FEW else 1
+    for first in range(0, n_rows, width):
+        count = min(width, n_rows - first)
+        n = min(width, padded(count))
+        trace = at(start_of(traces), first * net.height) if kept else start_of(net.scratch)
+        outputs = forward(net, columns, first, count, trace, n)
+        for j in range(count):
+            row = at(start_of(params), (first + j) * n_params)
+            read_params(net.sources, start_of(net.weights), at(outputs, j), n, row)
+
+
+@kernel(MLP, NUMBERS, ROWS)
+def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray) -> None:
+    """Add ``Jᵀ·in_params`` to the gradient, where J is the Jacobian of the params at :func:`evaluate`'s traces."""
+    _check(net, in_params, traces)
+    for first in range(0, len(in_params), net.width):
+        count = min(net.width, len(in_params) - first)
+        n = padded(count)
+        slopes = output_slopes(net, n)
+        for j in range(count):
+            row = at(start_of(in_params), (first + j) * len(net.sources))
+            write_slopes(net.sources, start_of(net.gradient), at(slopes, j), n, row)
+        backward(net, at(start_of(traces), first * net.height), n)
+
+
+@kernel(MLP, NUMBERS, NUMBERS, ROWS)
+def push_forward(net: Mlp, traces: np.ndarray, direction: np.ndarray, changes: np.ndarray) -> None:
+    """Write ``J·direction``: how fast the params change as the weights move along ``direction``."""
+    _check(net, changes, traces)
+    last = net.layers[len(net.layers) - 1]
+    if len(direction) < last.start + last.n_out * (last.n_in + 1):
+        raise ValueError("The direction does not fit the network")
+    for first in range(0, len(changes), net.width):
+        count = min(net.width, len(changes) - first)
+        n, trace = padded(count), at(start_of(traces), first * net.height)
+        for index in range(len(net.layers)):  # ẏ = f'·(Ẇ·x + ḃ + W·ẋ)
+            layer = net.layers[index]
+            x, x_change = at(trace, layer.row * n), at(start_of(net.scratch), layer.row * n)
+            y, y_change = at(x, layer.n_in * n), at(x_change, layer.n_in * n)
+            weight, weight_change = at(start_of(net.weights), layer.start), at(start_of(direction), layer.start)
+            for i in range(layer.n_out):
+                fill(at(y_change, i * n), n, weight_change[layer.n_out * layer.n_in + i])
+            add_product(y_change, weight_change, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
+            if index:
+                add_product(y_change, weight, layer.n_in, 1, x_change, layer.n_out, layer.n_in, n)
+            times_derivative(layer.activation, layer.alpha, y, y_change, layer.n_out * n)
+        for j in range(count):
+            row = at(start_of(changes), (first + j) * len(net.sources))
+            read_params(net.sources, start_of(direction), at(y_change, j), n, row)
