@@ -52,8 +52,18 @@ compat: $(READY)
 	.venv-sbx/bin/pip install --quiet sbx-rl "gymnasium[box2d,mujoco]"
 	touch $@
 
-bench: $(READY) .venv-sbx/.ready
-	$(BIN)/python -m tests.benchmarks.speed --sbx .venv-sbx/bin/python
+# RLtools needs a C++ compiler, and a process without torch.
+.venv-rltools/.ready: PEER := "rltools[mkl]" gymnasium
+.venv-rejax/.ready: PEER := rejax==0.1.3 gymnax==0.0.9
+.venv-rltools/.ready .venv-rejax/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PEER)
+	touch $@
+
+PEERS := sbx rltools rejax
+
+bench: $(READY) $(PEERS:%=.venv-%/.ready)
+	$(BIN)/python -m tests.benchmarks.speed $(foreach peer,$(PEERS),--$(peer) .venv-$(peer)/bin/python)
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.logs_scale
 
@@ -62,11 +72,11 @@ results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
 
-# Each pins its own Gymnasium.
+# Each pins its own Gymnasium, and imitation's needs NumPy 1.
 .venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet $* Box2D pygame
+	$(@D)/bin/pip install --quiet $* Box2D pygame $(if $(filter imitation,$*),"numpy<2")
 	touch $@
 
 results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready

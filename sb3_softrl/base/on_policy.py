@@ -392,13 +392,15 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
         prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
         as_tensor = th.from_numpy if self.device.type == "cpu" else partial(th.as_tensor, device=self.device)
-        n_steps = 0
-        finished = False
+        unwritten: list[Any] = []
+        n_envs, masked = env.num_envs, stepper.masked or self.prior is not None
+        n_steps, action_masks, finished = 0, None, False
         while not finished:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self._reset_sde(env.num_envs)
             last_obs, last_starts = self._last_obs, self._last_episode_starts
-            action_masks = self._prior.allowed(last_obs, stepper.masks(), env.num_envs)
+            if masked or not passive:
+                action_masks = self._prior.allowed(last_obs, stepper.masks(), n_envs)
             actions = engine.act(last_obs, action_masks, self._random.train) if lean or self.use_sde else None
             if not lean:
                 actions, *estimates = engine.decide(last_obs, action_masks, self._random.train, actions)
@@ -407,13 +409,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             if prior_per_step:
                 log_priors.append(self._prior.log_density(engine.family, last_obs, action_masks, actions))  # type: ignore[arg-type]
             clipped_actions = engine.family.to_env(actions)  # type: ignore[arg-type]
-            self.num_timesteps += env.num_envs
+            self.num_timesteps += n_envs
             new_obs, rewards, dones, infos = stepper.step(clipped_actions, passive)
 
             if not absent:
                 callback.update_locals(locals())
                 if not callback.on_step():
                     self._last_obs, self._last_episode_starts = new_obs, dones
+                    rollout_buffers.write_steps(rollout_buffer, unwritten)
                     return False
                 engine = engine if passive else self._refresh(acting=True)
             if stepper.reported:
@@ -428,9 +431,10 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                     earned = earned.astype(np.result_type(earned, np.float32))  # a copy: the env's stay as they are
                     earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
             if lean:
-                rollout_buffers.write_step(rollout_buffer, last_obs, actions, earned, last_starts)  # type: ignore[arg-type]
+                rollout_buffers.write_observations(rollout_buffer, last_obs)
+                unwritten.append((actions, earned, last_starts))
             elif stock and "add" not in vars(rollout_buffer):
-                rollout_buffers.write_step(rollout_buffer, last_obs, actions, earned, last_starts, estimates)  # type: ignore[arg-type]
+                rollout_buffers.add(rollout_buffer, last_obs, actions, earned, last_starts, *estimates)  # type: ignore[arg-type]
             else:
                 rollout_buffer.add(last_obs, actions, earned, last_starts, values, log_probs)  # type: ignore[arg-type]
             all_rewards.append(rewards)
@@ -441,8 +445,11 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             self._last_obs, self._last_episode_starts = new_obs, dones
             finished = is_complete(dones)
 
+        rollout_buffers.write_steps(rollout_buffer, unwritten)
         masks = np.array(all_masks) if all_masks else None
-        rollout = self._finish_rollout(rollout_buffer, np.array(all_rewards), masks, log_priors, dones)
+        rollout = self._finish_rollout(
+            rollout_buffer, np.concatenate(all_rewards).reshape(n_steps, n_envs), masks, log_priors, dones
+        )
         for step in terminations:
             rollout.terminated[step] = True
         if idle_steps:  # Each comes before its episode's first step, so nothing of it flows into another's return.

@@ -13,28 +13,32 @@ def is_stock(buffer: RolloutBuffer) -> bool:
     return type(buffer) in (RolloutBuffer, DictRolloutBuffer)
 
 
-def write_step(
-    buffer: Any,
-    observations: Observations,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    starts: np.ndarray,
-    estimates: Sequence[np.ndarray] = (),
-) -> None:
-    """``buffer.add``. The values and log-probabilities may be left out: for all steps at once they cost less."""
+def write_observations(buffer: Any, observations: Observations) -> None:
+    """Begin ``buffer.add``. The other fields cost less when they are written for all steps at once."""
     position = buffer.pos
     if isinstance(observations, dict):
         for key, stored in buffer.observations.items():
             stored[position] = observations[key].reshape(stored.shape[1:])
     else:
         buffer.observations[position] = observations if observations.ndim > 1 else observations[:, None]
-    buffer.actions[position] = actions if actions.ndim > 1 else actions[:, None]
-    buffer.rewards[position] = rewards
-    buffer.episode_starts[position] = starts
-    if estimates:
-        buffer.values[position], buffer.log_probs[position] = estimates
-    buffer.pos = position + 1
-    buffer.full = buffer.pos == buffer.buffer_size
+    buffer.pos = position = position + 1
+    buffer.full = position == buffer.buffer_size
+
+
+def write_steps(buffer: Any, steps: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> None:
+    """The actions, rewards and episode starts of the steps so far."""
+    for field, values in zip(
+        (buffer.actions, buffer.rewards, buffer.episode_starts), zip(*steps, strict=True), strict=False
+    ):
+        field[: len(steps)] = np.concatenate(values).reshape(len(steps), *field.shape[1:])
+
+
+def add(buffer: Any, observations: Observations, actions: np.ndarray, *numbers: np.ndarray) -> None:
+    """``buffer.add`` without its copies. The numbers are the rewards, episode starts, values and log-probabilities."""
+    at = buffer.pos
+    buffer.actions[at] = actions if actions.ndim > 1 else actions[:, None]
+    buffer.rewards[at], buffer.episode_starts[at], buffer.values[at], buffer.log_probs[at] = numbers
+    write_observations(buffer, observations)
 
 
 def resize(buffer: RolloutBuffer, size: int) -> None:

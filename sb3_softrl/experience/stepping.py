@@ -91,6 +91,10 @@ def checked_statistics(normalizer: VecNormalize | None) -> Iterator[None]:
         raise
 
 
+def _snapshot(observation: Any) -> Any:
+    return observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
+
+
 class Stepper:
     """Steps one VecEnv.
 
@@ -112,6 +116,9 @@ class Stepper:
         self._foreign = any(not type(layer).__module__.startswith(known) for layer in layers_of(env))
         stock = type(inner) is DummyVecEnv and not {"step", "step_wait"} & set(vars(inner))
         self._dummy: Any = inner if stock else None
+        self._buffer = inner.buf_obs.get(None) if stock else None
+        # So few numbers that Python adds them up sooner than NumPy.
+        self._few = None if self._buffer is None or self._buffer.size > 64 else self._buffer.reshape(-1)
         # Straight under VecNormalize, a bad number is found before it gets into the statistics.
         direct = self._normalizer is not None and self._normalizer.venv is self._dummy
         self._guarded = None if direct else self._normalizer
@@ -165,26 +172,29 @@ class Stepper:
 
     def _step_dummy(self, actions: np.ndarray, passive: bool) -> Step:
         """What a ``DummyVecEnv`` does, without its deep copies, which take longer than a small env's step."""
-        env, finished, reported = self._dummy, [], not passive
-        observations, rewards, dones, infos = env.buf_obs.get(None), env.buf_rews, env.buf_dones, env.buf_infos
+        env, self.ended, self.reported = self._dummy, (), not passive
+        observations, rewards, dones, infos = self._buffer, env.buf_rews, env.buf_dones, env.buf_infos
         for index, one in enumerate(env.envs):
             observation, rewards[index], terminated, truncated, info = one.step(actions[index])
-            if info and not passive:  # A callback may keep it, or change it.
-                info = {key: item if isinstance(item, _IMMUTABLE) else deepcopy(item) for key, item in info.items()}
+            if info:
+                self.reported = self.reported or "episode" in info
+                if not passive:  # A callback may keep it, or change it.
+                    info = {key: item if isinstance(item, _IMMUTABLE) else deepcopy(item) for key, item in info.items()}
             infos[index] = info = {**info, "TimeLimit.truncated": truncated and not terminated}
             dones[index] = done = terminated or truncated
             if done:
-                finished.append(index)
-                info["terminal_observation"] = deepcopy(observation)
+                self.ended, self.reported = [*self.ended, index], True
+                info["terminal_observation"] = _snapshot(observation)
                 observation, env.reset_infos[index] = one.reset()
-            reported = reported or done or "episode" in info
             if observations is None:
                 env._save_obs(index, observation)
             else:
                 observations[index] = observation
-        self.ended, self.reported = finished, reported
         observations = map_arrays(np.ndarray.copy, env.buf_obs) if observations is None else observations.copy()
-        return self._checked(observations, rewards.copy(), dones.copy(), infos.copy())
+        step = observations, rewards.copy(), dones.copy(), infos.copy()
+        if self._few is None or self.ended or not math.isfinite(sum(self._few.tolist(), sum(rewards.tolist()))):
+            return self._checked(*step)
+        return step
 
     def report(self, update_info_buffer: Callable[[Any, np.ndarray], None], infos: Any, dones: np.ndarray) -> None:
         """Call SB3's method that keeps the episodes' returns. Lazy infos tell of none but those that have ended."""

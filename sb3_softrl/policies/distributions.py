@@ -75,7 +75,7 @@ class Categorical(Family):
 
     def __init__(self, size: int, start: int = 0, dtype: Any = np.int64) -> None:
         self.parts = [slice(0, size)]
-        self._start, self._dtype = start, dtype
+        self._start, self._dtype, self._as_drawn = start, dtype, start == 0 and dtype == np.int64
 
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return (params + rng.gumbel(size=params.shape)).argmax(axis=1)
@@ -95,7 +95,7 @@ class Categorical(Family):
         return (np.exp(log_p) * (log_p - log_softmax(new))).sum(axis=1)
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return (actions + self._start if self._start else actions).astype(self._dtype, copy=False)
+        return actions if self._as_drawn else (actions + self._start).astype(self._dtype)
 
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(-1).astype(np.int64, copy=False)

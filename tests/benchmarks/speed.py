@@ -58,7 +58,7 @@ class Row(NamedTuple):
 SB3_PPO, SB3_DQN = "stable_baselines3:PPO", "stable_baselines3:DQN"
 ROWS = {
     "ppo": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {"release": 3, SB3_PPO: None, "sbx:PPO": None, "bare": None}),
-    "pendulum": Row("KLPPO", "Pendulum-v1", PPO, 2048, 16_384, {"rltools": 1, "bare": None}),
+    "pendulum": Row("KLPPO", "Pendulum-v1, rescaled", PPO, 2048, 16_384, {"rltools": 1, "bare": None}),
     "native": Row(
         "KLPPO",
         "CartPole-v1",

@@ -43,6 +43,8 @@ class Worker:
 def make_env(env_id):
     import gymnasium as gym
 
+    if env_id == "Pendulum-v1, rescaled":  # RLtools takes no other bounds.
+        return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1)
     if env_id == "images":
         return pkgutil.resolve_name("stable_baselines3.common.envs:FakeImageEnv")(n_channels=4, channel_first=True)
     return pkgutil.resolve_name("real_envs:Warehouse")() if env_id == "Warehouse" else gym.make(env_id)

@@ -1,6 +1,7 @@
 """The fast engine's kernels against autograd."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from sb3_softrl.base import RolloutBatch
 from sb3_softrl.engines.fast import network
+from sb3_softrl.engines.fast.kernels import compiling
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import log_softmax
 from tests.support import BOX, DISCRETE, IMAGE, Noise, observations, small, weights
@@ -51,6 +53,13 @@ _ACTIVATIONS = st.sampled_from([th.nn.Tanh, th.nn.ReLU, partial(th.nn.LeakyReLU,
 def policy_kwargs(draw, net_arch):
     optimizer = dict(zip(["optimizer_class", "optimizer_kwargs"], draw(_OPTIMIZERS), strict=True))
     return {"net_arch": draw(net_arch), "activation_fn": draw(_ACTIVATIONS), **optimizer}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def checked_calls():
+    """Numba checks the types that the engine passes, which it otherwise takes on trust."""
+    with mock.patch.object(compiling, "load", partial(compiling.load, checked=True)):
+        yield
 
 
 def twins(name, env, seed, **arguments):

@@ -56,6 +56,8 @@ def batch_of(model, size=8):
         ("masks", np.ones((7, 3), bool), "masks do not fit"),
         ("old_params", np.zeros((8, 2)), "fit the action space"),
         ("advantages", np.zeros(7), "differ in length"),
+        ("advantages", np.zeros((8, 1)), "should have 1 axes"),
+        ("masks", np.ones(3, bool), "should have 2 axes"),
         ("returns", np.zeros(7), "differ in length"),
     ],
 )

@@ -12,27 +12,24 @@ from sb3_softrl.common.observations import Observations
 from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.coverage import Fingerprint, stacks, trained_networks
 from sb3_softrl.engines.fast.engine import Cut, FastEngine
-from sb3_softrl.engines.fast.kernels.heads import CHOICE, HEAD, NORMAL, SQUASHED, add_noise, choose, score
-from sb3_softrl.engines.fast.kernels.losses import Decisions, Targets, add_surrogate, standardize
+from sb3_softrl.engines.fast.kernels.losses import Decisions, Targets
 from sb3_softrl.engines.fast.kernels.mlp import CONSTANT
 from sb3_softrl.engines.fast.network import NO_INDICES, NO_MASKS, NO_NUMBERS, Network, Traces
+from sb3_softrl.engines.fast.sampling import Sampler
 from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import FORBIDDEN, Categorical, Family, Gaussian
+from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian
 
 _ACTOR, _CRITIC = 0, 1
 _VALUES_ALONE = Surrogate(value_weight=1.0)
 
 
-def _layout(family: Family, binary: bool) -> tuple[np.ndarray, list[int]]:
-    """The heads of an action, and where each of its params comes from. The weights' vector begins with log σ."""
+def _sources(family: Family, binary: bool) -> list[int]:
+    """Where each param comes from. The weights' vector begins with log σ."""
     if isinstance(family, Gaussian):
-        means = range(family.size)
-        heads = [(SQUASHED if family.squashed else NORMAL, first, family.size) for first in means]
-        return np.array(heads, HEAD), [*means, *(CONSTANT - 1 - index for index in means)]
-    heads = [(CHOICE, part.start, part.stop - part.start) for part in family.parts]
+        return [*range(family.size), *(CONSTANT - 1 - index for index in range(family.size))]
     params = range(family.parts[-1].stop)
-    return np.array(heads, HEAD), [index // 2 if index % 2 else CONSTANT for index in params] if binary else [*params]
+    return [index // 2 if index % 2 else CONSTANT for index in params] if binary else [*params]
 
 
 def _masked(params: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
@@ -43,8 +40,8 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
     def __init__(self, policy: Any, observation_space: spaces.Space, family: Family) -> None:
         super().__init__(policy, observation_space)
         self.family, gradient = family, self._optimizer.gradient
-        self._heads, sources = _layout(family, isinstance(policy.action_space, spaces.MultiBinary))
-        self._action_shape = () if isinstance(family, Categorical) else (len(self._heads),)
+        self._sampler, sources = Sampler(family), _sources(family, isinstance(policy.action_space, spaces.MultiBinary))
+        self._heads = self._sampler.heads
         actor, critic = stacks(policy)
         self._actor = Network(actor, self._columns, self._weights, gradient, sources)
         self._critic = Network(critic, self._columns, self._weights, gradient)
@@ -61,44 +58,39 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         return self._critic.params(observations)[:, 0]
 
     def act(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        return self.sample(self._actor.params(observations), rng, NO_MASKS if masks is None else plain(masks, bool))
+        return self._sampler.draw(self._actor.params(observations), masks, rng)
 
-    def sample(self, params: np.ndarray, rng: np.random.Generator, masks: np.ndarray = NO_MASKS) -> np.ndarray:
-        if not self.family.parts:
-            actions = rng.standard_normal((len(params), len(self._heads)), np.float32)
-            add_noise(params, actions)
-            return actions
-        actions = np.empty(len(params) * len(self._heads), np.int64)
-        choose(self._heads, params, masks, rng.random(params.size), actions)
-        return actions.reshape(-1, *self._action_shape) if self._action_shape else actions
+    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._sampler.draw(plain(params, 2), None, rng)
 
     def log_probs(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        result = np.empty(len(params), np.float32)
-        score(self._heads, params.astype(np.float32, "C"), plain(actions.reshape(len(params), -1)), result)
+        result, rows = np.empty(len(params), np.float32), plain(actions.reshape(len(params), -1), 2)
+        self._kernels.score(self._heads, plain(params, 2).copy(), rows, result)
         return result
 
     # Steps on the losses that the kernels know.
 
     def _decisions(self, objective: Surrogate, batch: RolloutBatch, columns: np.ndarray) -> Decisions:
-        masks = NO_MASKS if batch.masks is None else plain(batch.masks, bool)
-        fields = batch.actions.reshape(batch.size, -1), batch.old_params, batch.old_log_probs, batch.advantages
-        clip_range = np.inf if objective.clip_range is None else objective.clip_range
-        settings = objective.kl_weight, objective.entropy_weight, clip_range
-        return Decisions(columns, masks, *map(plain, fields), *map(np.float32, settings))  # type: ignore[arg-type]
+        masks = NO_MASKS if batch.masks is None else plain(batch.masks, 2, bool)
+        rows = plain(batch.actions.reshape(batch.size, -1), 2), plain(batch.old_params, 2)
+        numbers = plain(batch.old_log_probs), plain(batch.advantages)
+        weights = float(objective.kl_weight), float(objective.entropy_weight)
+        clip_range = np.inf if objective.clip_range is None else float(objective.clip_range)
+        return Decisions(columns, masks, *rows, *numbers, *weights, clip_range)
 
     def _targets(self, objective: Surrogate, batch: RolloutBatch, columns: np.ndarray) -> Targets:
         limit, errors = objective.value_clip_range, np.empty(batch.size, np.float32)
         old_values = NO_NUMBERS if limit is None else plain(batch.old_values)
-        return Targets(
-            columns, NO_INDICES, plain(batch.returns), NO_NUMBERS, old_values, errors, np.float32(limit or 0)
-        )
+        return Targets(columns, NO_INDICES, plain(batch.returns), NO_NUMBERS, old_values, errors, float(limit or 0))
 
     def _differentiate_actor(self, steps: Decisions, start: int, stop: int, scale: float) -> tuple[float, float]:
         """Write the actor's gradient. Returns the policy loss and the sampled KL."""
         self._actor_gradient.fill(0)
         gains = divergence = 0.0
         for first in range(start, stop, piece := self._actor.piece):
-            more = add_surrogate(self._actor.mlp, self._heads, steps, first, min(first + piece, stop), scale)
+            more = self._kernels.add_surrogate(
+                self._actor.mlp, self._heads, steps, first, min(first + piece, stop), scale
+            )
             gains, divergence = gains + more[0], divergence + more[1]
         return -scale * gains, divergence / (stop - start)
 
@@ -158,7 +150,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         losses: list[Losses] = []
         for block in self._blocks(batch._replace(advantages=plain(batch.advantages)), size, rng):
             if normalize:
-                standardize(block.advantages, size)
+                self._kernels.standardize(block.advantages, size)
             losses += (taken := self._descend_in_turn(objective, block, size))
             if len(taken) * size < block.size:
                 break

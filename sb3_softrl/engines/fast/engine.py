@@ -26,7 +26,7 @@ class FastEngine(Engine):
     _fingerprint: Fingerprint
 
     def __init__(self, policy: Any, observation_space: spaces.Space) -> None:
-        compiling.load()
+        self._kernels = compiling.load()
         networks = trained_networks(policy)
         self._columns = Columns(policy, observation_space)
         self._weights = FlatWeights(list(chain(*networks)))

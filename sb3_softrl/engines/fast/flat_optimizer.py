@@ -10,7 +10,8 @@ import torch as th
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.engines.coordinates import Coordinates
 from sb3_softrl.engines.fast.flat import FlatWeights, adopt, aligned_zeros
-from sb3_softrl.engines.fast.kernels.optimizer import SCALED, Rule, Scales, State, step
+from sb3_softrl.engines.fast.kernels import compiling
+from sb3_softrl.engines.fast.kernels.optimizer import SCALED, Rule, Scales, State
 
 _UNSCALED = Scales(np.zeros(0, SCALED), np.zeros(0, np.float32), np.zeros((0, 2)))
 
@@ -20,6 +21,7 @@ class FlatOptimizer:
 
     def __init__(self, weights: FlatWeights, optimizer: th.optim.Optimizer, boundaries: Sequence[int]) -> None:
         self._weights, self._optimizer, self._boundaries = weights, optimizer, boundaries
+        self._kernel = compiling.load().step
         self._is_adam = isinstance(optimizer, th.optim.Adam | th.optim.AdamW)
         self.gradient, mean, square = (aligned_zeros(len(weights.data)) for _ in range(3))
         steps = np.zeros(len(weights.parameters), np.float32)
@@ -70,7 +72,9 @@ class FlatOptimizer:
             layers.append((self._weights.indices[layer.weight], n_in, n_out, sum(map(len, units))))
             units += map(np.ravel, arrays)
         records = [coordinates.norms[parameter] for parameter in self._weights.parameters]
-        return Scales(np.array(layers, SCALED), np.concatenate(units, dtype=np.float32), np.array(records)), records
+        return Scales(
+            np.array(layers, SCALED), np.concatenate(units, dtype=np.float32), np.array(records, float)
+        ), records
 
     def __enter__(self) -> Callable[[int, int], None]:
         if self._records:
@@ -80,7 +84,7 @@ class FlatOptimizer:
     def _step(self, first: int, last: int) -> None:
         """Clip the gradient of networks ``first`` to ``last`` by its joint norm, and update them."""
         bounds = self._boundaries
-        require_finite("gradient", step(self._state, self._rule, self._scales, bounds[first], bounds[last + 1]))
+        require_finite("gradient", self._kernel(self._state, self._rule, self._scales, bounds[first], bounds[last + 1]))
 
     def __exit__(self, *_: Any) -> None:
         self._weights.mark_changed()

@@ -10,8 +10,8 @@ from sb3_softrl.common.observations import Observations, count_rows, select_rows
 from sb3_softrl.engines.fast.columns import Columns, plain
 from sb3_softrl.engines.fast.coverage import alpha_of
 from sb3_softrl.engines.fast.flat import FlatWeights, aligned_zeros
-from sb3_softrl.engines.fast.kernels import activations, mlp
-from sb3_softrl.engines.fast.kernels.losses import Targets, add_squared_error
+from sb3_softrl.engines.fast.kernels import activations, compiling, mlp
+from sb3_softrl.engines.fast.kernels.losses import Targets
 
 # Pieces of a batch, each with what the layers computed on it.
 Traces = list[tuple[slice, np.ndarray]]
@@ -19,6 +19,7 @@ Traces = list[tuple[slice, np.ndarray]]
 NO_NUMBERS, NO_INDICES, NO_MASKS = np.zeros(0, np.float32), np.zeros(0, np.int64), np.zeros((0, 0), bool)
 # Python cannot answer Ctrl-C during a kernel's call, so each takes about this many multiplications at most.
 _WORK = 2**27
+_FLOAT = np.dtype(np.float32)
 _ACTIVATIONS = {nn.Tanh: activations.TANH, nn.ReLU: activations.LEAKY, nn.LeakyReLU: activations.LEAKY}
 _ACTIVATIONS |= {nn.ELU: activations.ELU, type(None): activations.LINEAR}
 
@@ -37,7 +38,7 @@ class Network:
         gradient: np.ndarray,
         sources: Sequence[int] | None = None,
     ) -> None:
-        layers, row = [], 0
+        self._kernels, layers, row = compiling.load(), [], 0
         for linear, after in zip(stack[::2], [*stack[1::2], None], strict=True):
             (n_out, n_in), alpha = linear.weight.shape, alpha_of(after)
             layers.append((n_in, n_out, weights.start_of(linear.weight), row, _ACTIVATIONS[type(after)], alpha))
@@ -60,31 +61,33 @@ class Network:
 
     def params(self, observations: Observations, traces: Traces | None = None) -> np.ndarray:
         """(n, n_params). ``traces`` receives what derivatives need."""
-        n_rows = count_rows(observations)
-        params = np.empty((n_rows, self.n_params), np.float32)
+        n_rows = count_rows(observations) if self._columns.keys else len(observations)
+        params = np.empty((n_rows, self.n_params), _FLOAT)
         if traces is None and n_rows <= self.piece:
-            mlp.evaluate(self.mlp, self._columns.of(observations), params, NO_NUMBERS)
+            self._kernels.evaluate(self.mlp, self._columns.of(observations), params, NO_NUMBERS)
             return params
         for first, stop in self.pieces(0, n_rows):
             rows, trace = slice(first, stop), NO_NUMBERS
             if traces is not None:
                 traces.append((rows, trace := aligned_zeros(self.mlp.height * mlp.padded(stop - first))))
-            mlp.evaluate(self.mlp, self._columns.of(select_rows(observations, rows)), params[rows], trace)
+            self._kernels.evaluate(self.mlp, self._columns.of(select_rows(observations, rows)), params[rows], trace)
         return params
 
     def pull_back(self, traces: Traces, in_params: np.ndarray) -> None:
         """Turn a gradient in the params into one in the weights, and add it to the gradient."""
         for rows, trace in traces:
-            mlp.pull_back(self.mlp, trace, plain(in_params[rows]))
+            self._kernels.pull_back(self.mlp, trace, plain(in_params[rows], 2))
 
     def push_forward(self, traces: Traces, direction: np.ndarray) -> np.ndarray:
         """How fast the params change as the weights move along ``direction``."""
         changes = np.empty((traces[-1][0].stop, self.n_params), np.float32)
         for rows, trace in traces:
-            mlp.push_forward(self.mlp, trace, plain(direction), changes[rows])
+            self._kernels.push_forward(self.mlp, trace, plain(direction), changes[rows])
         return changes
 
     def add_squared_error(self, steps: Targets, start: int, stop: int, scale: float) -> float:
         if stop - start <= self.piece:
-            return add_squared_error(self.mlp, steps, start, stop, scale)
-        return sum(add_squared_error(self.mlp, steps, *piece, scale) for piece in self.pieces(start, stop))
+            return self._kernels.add_squared_error(self.mlp, steps, start, stop, scale)
+        return sum(
+            self._kernels.add_squared_error(self.mlp, steps, *piece, scale) for piece in self.pieces(start, stop)
+        )

@@ -17,8 +17,6 @@ from sb3_softrl.engines.fast.network import NO_NUMBERS, Network, Traces
 from sb3_softrl.engines.interface import QEngine, QLoss
 from sb3_softrl.engines.updates import polyak_average
 
-_UNCLIPPED = np.float32(np.inf)
-
 
 class FastQEngine(FastEngine, QEngine):
     def __init__(self, policy: Any, observation_space: spaces.Space) -> None:
@@ -42,8 +40,8 @@ class FastQEngine(FastEngine, QEngine):
         batch_size: int,
     ) -> tuple[float, np.ndarray]:
         total, errors = 0.0, np.empty(len(targets), np.float32)
-        picks, shares = plain(actions, np.int64), NO_NUMBERS if weights is None else plain(weights)
-        steps = Targets(self._columns.of(observations), picks, plain(targets), shares, NO_NUMBERS, errors, _UNCLIPPED)
+        picks, shares = plain(actions, 1, np.int64), NO_NUMBERS if weights is None else plain(weights)
+        steps = Targets(self._columns.of(observations), picks, plain(targets), shares, NO_NUMBERS, errors, np.inf)
         with self._optimizer.stepping(max_grad_norm, self.coordinates) as step:
             for start in range(0, len(targets), batch_size):
                 self._optimizer.gradient.fill(0)

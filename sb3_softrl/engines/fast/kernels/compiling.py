@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -27,7 +28,7 @@ summing = register_jitable(**_OPTIONS | {"fastmath": {"contract", "reassoc"}})
 
 
 def array(dtype: Any, n_axes: int = 1) -> Any:
-    """The type of a writable, C-contiguous array."""
+    """The type of a C-contiguous array."""
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), n_axes, "C")
 
 
@@ -41,7 +42,7 @@ def record(cls: type, *fields: Any) -> Any:
 
 
 def kernel(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """For a function that Python calls, after :func:`load`. Other types than these are an error, never a recompile."""
+    """For a function that Python calls, through what :func:`load` returns. It is compiled for these types alone."""
 
     def register(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(**_OPTIONS)(function)  # type: ignore[call-overload]
@@ -62,8 +63,18 @@ def _cache_folder() -> Path:
 
 
 @cache
-def load() -> None:
-    """Make every kernel ready. Of processes that start together, one compiles and the others wait for it."""
+def load(checked: bool = False) -> Any:
+    """The kernels, by name.
+
+    Numba takes longer to check a call's types than a small network takes to run, so by default nothing does. Every
+    array from outside the engine must come through ``plain``.
+    """
+    _prepare()
+    return SimpleNamespace(**{one.__name__: one if checked else one.get_overload(types) for one, types in _KERNELS})
+
+
+def _prepare() -> None:
+    """Of processes that start together, one compiles and the others wait for it."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError("The fast engine is compiled: unset NUMBA_DISABLE_JIT, or use engine='autograd'")
     folder, notice = _cache_folder(), "sb3_softrl is compiling its fast engine, which takes up to half a minute"

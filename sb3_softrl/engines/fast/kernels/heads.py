@@ -7,8 +7,9 @@ from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.activations import HALF, ONE, TWO, ZERO, tanh
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, summing
-from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
+from sb3_softrl.engines.fast.kernels.machine import Floats, at, next_uniform, start_of
 from sb3_softrl.engines.fast.kernels.mlp import INDICES, NUMBERS, ROWS
+from sb3_softrl.engines.fast.kernels.products import total
 from sb3_softrl.policies.distributions import HALF_LOG_2PI, NODES, WEIGHTS
 
 # One for each dimension of an action. A choice has `size` logits from `first` on. A normal has its mean at `first`,
@@ -19,7 +20,7 @@ HEADS, MASKS = array(HEAD), array(bool, 2)
 
 
 @inner
-def _normalize(logits: Floats, size: int, log_p: Floats) -> None:
+def _normalize(logits: Floats, size: int) -> None:
     largest, mass = logits[0], ZERO
     for k in range(size):
         largest = logits[k] if logits[k] > largest else largest
@@ -27,7 +28,7 @@ def _normalize(logits: Floats, size: int, log_p: Floats) -> None:
         mass += exp(logits[k] - largest)
     log_mass = log(mass)
     for k in range(size):
-        log_p[k] = logits[k] - largest - log_mass
+        logits[k] = logits[k] - largest - log_mass
 
 
 @inner
@@ -40,7 +41,7 @@ def log_prob(heads: np.ndarray, params: Floats, action: Floats) -> float32:
             z = (action[d] - own[0]) * exp(-own[size])
             result -= HALF * z * z + own[size] + float32(HALF_LOG_2PI)
         elif action[d] >= ZERO and action[d] < size:
-            _normalize(own, size, own)
+            _normalize(own, size)
             result += own[int(action[d])]
         else:
             raise ValueError("An action lies outside the action space")
@@ -52,15 +53,19 @@ def choice_slopes(
     log_p: Floats, old: Floats, size: int, taken: int, weight: float32, beta: float32, bonus: float32, slopes: Floats
 ) -> None:
     """The gradient of ``weight·log π + β·KL(old‖π) + bonus·H`` in the logits."""
-    entropy = ZERO
+    entropy, old_mass, largest = ZERO, ONE, old[0]
     if bonus:
         for k in range(size):
             entropy -= exp(log_p[k]) * log_p[k]
     if beta:
-        _normalize(old, size, slopes)
+        for k in range(size):
+            largest = old[k] if old[k] > largest else largest
+        for k in range(size):
+            slopes[k] = exp(old[k] - largest)
+        old_mass = total(slopes, size)
     for k in range(size):
         p = exp(log_p[k])
-        in_kl = p - exp(slopes[k]) if beta else ZERO
+        in_kl = p - slopes[k] / old_mass if beta else ZERO
         slopes[k] = beta * in_kl - weight * p - bonus * (p * (log_p[k] + entropy))
     slopes[taken] += weight
 
@@ -102,24 +107,23 @@ def score(heads: np.ndarray, params: np.ndarray, actions: np.ndarray, log_probs:
         log_probs[row] = log_prob(heads, own, action)
 
 
-@kernel(HEADS, ROWS, MASKS, array(np.float64), INDICES)
-def choose(heads: np.ndarray, logits: np.ndarray, masks: np.ndarray, uniform: np.ndarray, actions: np.ndarray) -> None:
-    """Sample: the allowed choice with the largest logit after Gumbel noise, which is ``−log(−log(1 − uniform))``."""
+@kernel(HEADS, ROWS, MASKS, np.intp, np.intp, INDICES)
+def choose(heads: np.ndarray, logits: np.ndarray, masks: np.ndarray, draw: int, state: int, out: np.ndarray) -> None:
+    """Sample: the allowed choice with the largest logit after Gumbel noise, drawn as NumPy draws it."""
     n_rows, width = logits.shape
     last = heads[len(heads) - 1]
     if len(masks) and (len(masks) != n_rows or masks.shape[1] != width):
         raise ValueError("The masks do not have the shape of the logits")
-    if last.first + last.size != width or len(uniform) != n_rows * width or len(actions) != n_rows * len(heads):
-        raise ValueError("The logits, the noise or the actions do not fit the action space")
+    if last.first + last.size != width or len(out) != n_rows * len(heads):
+        raise ValueError("The logits or the actions do not fit the action space")
     for row in range(n_rows):
         for d in range(len(heads)):
             chosen, best = -1, 0.0
             for k in range(heads[d].first, heads[d].first + heads[d].size):
-                if len(masks) == 0 or masks[row, k]:
-                    noisy = logits[row, k] - log(-log(1 - uniform[row * width + k]))
-                    if chosen < 0 or noisy > best:
-                        chosen, best = k - heads[d].first, noisy
-            actions[row * len(heads) + d] = max(chosen, 0)
+                noisy = logits[row, k] - log(-log(1 - next_uniform(draw, state)))
+                if (len(masks) == 0 or masks[row, k]) and (chosen < 0 or noisy > best):
+                    chosen, best = k - heads[d].first, noisy
+            out[row * len(heads) + d] = max(chosen, 0)
 
 
 @kernel(ROWS, ROWS)

@@ -45,9 +45,9 @@ class Decisions(NamedTuple):
     old_params: Any
     old_log_probs: Any
     advantages: Any
-    kl_weight: float32
-    entropy_weight: float32
-    clip_range: float32
+    kl_weight: float
+    entropy_weight: float
+    clip_range: float
 
 
 class Targets(NamedTuple):
@@ -59,11 +59,11 @@ class Targets(NamedTuple):
     weights: Any
     old_values: Any  # a value counts as at most `clip_range` from these
     errors: Any  # receives each value less its target
-    clip_range: float32
+    clip_range: float
 
 
-_DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float32, float32, float32)
-_TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float32)
+_DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float, float, float)
+_TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float)
 
 
 @kernel(MLP, HEADS, _DECISIONS, int, int, float32)
@@ -81,7 +81,7 @@ def add_surrogate(
     trace = start_of(net.scratch)
     params = at(trace, 2 * net.height * net.width)
     in_params = at(params, n_params)
-    beta, bonus = scale * steps.kl_weight, -scale * steps.entropy_weight
+    beta, bonus = float32(scale * steps.kl_weight), float32(-scale * steps.entropy_weight)
     gains = divergence = 0.0
     for first in range(start, stop, net.width):
         count = min(net.width, stop - first)
@@ -99,7 +99,7 @@ def add_surrogate(
             log_ratio = float32(MAX_LOG_RATIO) if capped else log_ratio
             ratio, advantage = exp(log_ratio), steps.advantages[row]
             gain = ratio * advantage
-            bound = advantage + abs(advantage) * steps.clip_range
+            bound = advantage + abs(advantage) * float32(steps.clip_range)
             gains += bound if gain > bound else gain
             divergence += ratio - ONE - log_ratio
             weight = ZERO if capped or gain > bound else -scale * gain  # ∂(ρ·A)/∂log π = ρ·A
@@ -126,7 +126,7 @@ def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: fl
         raise ValueError("The fields of the batch differ in length")
     if (clipped and len(steps.old_values) < stop) or min(len(steps.targets), len(steps.errors)) < stop:
         raise ValueError("The fields of the batch differ in length")
-    trace, loss = start_of(net.scratch), 0.0
+    trace, limit, loss = start_of(net.scratch), float32(steps.clip_range), 0.0
     for first in range(start, stop, net.width):
         count = min(net.width, stop - first)
         n = padded(count)
@@ -138,8 +138,8 @@ def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: fl
                 raise ValueError("An action lies outside the action space")
             value, weight, flow = outputs[pick * n + j], steps.weights[row] if weighted else ONE, TWO * scale
             change = value - steps.old_values[row] if clipped else ZERO
-            if abs(change) > steps.clip_range:
-                value, flow = steps.old_values[row] + (steps.clip_range if change > 0 else -steps.clip_range), ZERO
+            if abs(change) > limit:
+                value, flow = steps.old_values[row] + (limit if change > 0 else -limit), ZERO
             steps.errors[row] = error = value - steps.targets[row]
             loss += weight * error * error
             in_outputs[pick * n + j] = flow * weight * error

@@ -117,3 +117,34 @@ def add_sums(_: Any, pointer: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
         builder.store(builder.fadd(builder.load(target, align=4), sums), target, align=4)
 
     return _emit(types.void(_POINTER, _LANES, _LANES, _LANES, _LANES), build)
+
+
+@intrinsic
+def transpose_block(_: Any, target: Any, target_step: Any, source: Any, source_step: Any) -> Any:
+    """Copy ``LANES`` rows of ``LANES`` numbers into columns. The steps are from one row to the next."""
+
+    def build(builder: Any, target: Any, target_step: Any, source: Any, source_step: Any) -> None:
+        def row(pointer: Any, step: Any, index: int) -> Any:
+            return builder.bitcast(builder.gep(pointer, [builder.mul(step, step.type(index))]), _VECTOR.as_pointer())
+
+        rows = [builder.load(row(source, source_step, i), align=4) for i in range(LANES)]
+        for size in (LANES >> power for power in range(1, LANES.bit_length())):  # Swap the off-diagonal blocks.
+            upper = [lane + LANES - size if lane & size else lane for lane in range(LANES)]
+            for i in (i for i in range(LANES) if not i & size):
+                both = rows[i], rows[i + size]
+                rows[i], rows[i + size] = (_shuffle(builder, *both, [k + gap for k in upper]) for gap in (0, size))
+        for i in range(LANES):
+            builder.store(rows[i], row(target, target_step, i), align=4)
+
+    return _emit(types.void(_POINTER, types.intp, _POINTER, types.intp), build)
+
+
+@intrinsic
+def next_uniform(_: Any, function: Any, state: Any) -> Any:
+    """A NumPy generator's ``random()``, from the addresses that its bit generator's ``ctypes`` interface gives."""
+
+    def build(builder: Any, function: Any, state: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [cgutils.voidptr_t])
+        return builder.call(builder.inttoptr(function, kind.as_pointer()), [builder.inttoptr(state, cgutils.voidptr_t)])
+
+    return _emit(types.float64(types.intp, types.intp), build)

@@ -8,7 +8,7 @@ from numpy import float32
 from sb3_softrl.engines.fast.kernels.activations import ONE, ZERO, activate, times_derivative
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
-from sb3_softrl.engines.fast.kernels.products import TILE, add_inner_products, add_product, dot, fill, total
+from sb3_softrl.engines.fast.kernels.products import TILE, add_inner_products, add_product, dot, fill, total, transpose
 
 # `start` is the place of its weight in the vector, and the bias follows. `row` is that of its input in a trace.
 LAYER = np.dtype(
@@ -99,7 +99,11 @@ def backward(net: Mlp, trace: Floats, n: int) -> None:
         in_weight = at(start_of(net.gradient), layer.start)
         in_bias = at(in_weight, layer.n_out * layer.n_in)
         times_derivative(layer.activation, layer.alpha, y, in_y, layer.n_out * n)
-        add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)  # ∂W = ∂y·xᵀ
+        if layer.n_in % TILE or layer.n_out < TILE:  # ∂W = ∂y·xᵀ
+            add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)
+        else:
+            transpose(in_x, x, layer.n_in, n)  # `in_x` is not in use yet.
+            add_product(in_weight, in_y, n, 1, in_x, layer.n_out, n, layer.n_in)
         for i in range(layer.n_out):
             in_bias[i] += total(at(in_y, i * n), n)
         if layer.row:  # ∂x = Wᵀ·∂y

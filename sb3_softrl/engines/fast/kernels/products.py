@@ -1,40 +1,87 @@
 """Matrix products of row-major matrices. At a network's sizes BLAS spends much of its time on copying them.
 
-Each keeps a tile of the result in eight registers, which is enough to keep the CPU's multipliers busy.
+Each keeps a tile of the result in registers, and so does several multiplications for each number that it reads.
 """
+
+from typing import Any
 
 from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.compiling import inner, summing
-from sb3_softrl.engines.fast.kernels.machine import LANES, Floats, add_sums, at, fma, load, repeat, store
+from sb3_softrl.engines.fast.kernels.machine import (
+    LANES,
+    Floats,
+    add_sums,
+    at,
+    fma,
+    load,
+    repeat,
+    store,
+    transpose_block,
+)
 
 #: The number of columns, ``n``, is always a multiple of this.
 TILE = 2 * LANES
 # So many rows of the second factor are used at a time, to stay in the first-level cache.
 _DEPTH, _PANEL = 64, 32
+# Two registers, which hold a tile's width of one row.
+Pair = tuple[Any, Any]
+
+
+@inner
+def _read(row: Floats, j: int) -> Pair:
+    return load(row, j), load(row, j + LANES)
+
+
+@inner
+def _write(row: Floats, j: int, pair: Pair) -> None:
+    store(row, j, pair[0]), store(row, j + LANES, pair[1])
+
+
+@inner
+def _add_times(sums: Pair, number: float32, pair: Pair) -> Pair:
+    return fma(repeat(number), pair[0], sums[0]), fma(repeat(number), pair[1], sums[1])
+
+
+@inner
+def _six_rows(matrix: Floats, step: int, i: int, m: int) -> tuple[Floats, ...]:
+    """Rows ``i`` to ``i + 5``. Past the end, the last one is done again."""
+    first, last = at(matrix, i * step), m - 1 - i
+    upper = first, at(first, min(1, last) * step), at(first, min(2, last) * step)
+    return (*upper, at(first, min(3, last) * step), at(first, min(4, last) * step), at(first, min(5, last) * step))
 
 
 @inner
 def add_product(c: Floats, a: Floats, row_step: int, column_step: int, b: Floats, m: int, depth: int, n: int) -> None:
     """``C += A·B`` for (m, depth) and (depth, n), where ``A[i, k] = a[i·row_step + k·column_step]``."""
-    for first in range(0, depth, _DEPTH):
-        for i in range(0, m, 4):
-            i1, i2, i3 = min(i + 1, m - 1), min(i + 2, m - 1), min(i + 3, m - 1)  # The last row may be done again.
-            a0, a1, a2, a3 = at(a, i * row_step), at(a, i1 * row_step), at(a, i2 * row_step), at(a, i3 * row_step)
-            c0, c1, c2, c3 = at(c, i * n), at(c, i1 * n), at(c, i2 * n), at(c, i3 * n)
+    block = _DEPTH if column_step <= 128 else _DEPTH // 2  # Numbers that lie far apart compete for the same lines.
+    for first in range(0, depth, block):
+        for i in range(0, m, 6):
+            a0, a1, a2, a3, a4, a5 = _six_rows(a, row_step, i, m)
+            c0, c1, c2, c3, c4, c5 = _six_rows(c, n, i, m)
             for j in range(0, n, TILE):
-                left0, left1, left2, left3 = load(c0, j), load(c1, j), load(c2, j), load(c3, j)
-                r = j + LANES
-                right0, right1, right2, right3 = load(c0, r), load(c1, r), load(c2, r), load(c3, r)
-                for k in range(first, min(first + _DEPTH, depth)):
-                    left, right, place = load(b, k * n + j), load(b, k * n + r), k * column_step
-                    x0, x1, x2, x3 = repeat(a0[place]), repeat(a1[place]), repeat(a2[place]), repeat(a3[place])
-                    left0, right0 = fma(x0, left, left0), fma(x0, right, right0)
-                    left1, right1 = fma(x1, left, left1), fma(x1, right, right1)
-                    left2, right2 = fma(x2, left, left2), fma(x2, right, right2)
-                    left3, right3 = fma(x3, left, left3), fma(x3, right, right3)
-                store(c0, j, left0), store(c1, j, left1), store(c2, j, left2), store(c3, j, left3)
-                store(c0, r, right0), store(c1, r, right1), store(c2, r, right2), store(c3, r, right3)
+                s0, s1, s2, s3, s4, s5 = (
+                    _read(c0, j),
+                    _read(c1, j),
+                    _read(c2, j),
+                    _read(c3, j),
+                    _read(c4, j),
+                    _read(c5, j),
+                )
+                for k in range(first, min(first + block, depth)):
+                    row, p = _read(b, k * n + j), k * column_step
+                    s0, s1, s2 = _add_times(s0, a0[p], row), _add_times(s1, a1[p], row), _add_times(s2, a2[p], row)
+                    s3, s4, s5 = _add_times(s3, a3[p], row), _add_times(s4, a4[p], row), _add_times(s5, a5[p], row)
+                _write(c0, j, s0), _write(c1, j, s1), _write(c2, j, s2)
+                _write(c3, j, s3), _write(c4, j, s4), _write(c5, j, s5)
+
+
+@inner
+def transpose(result: Floats, a: Floats, m: int, n: int) -> None:
+    """``Aᵀ`` for (m, n), both multiples of ``LANES``."""
+    for i in range(0, m, LANES):
+        for j in range(0, n, LANES):
+            transpose_block(at(result, j * m + i), m, at(a, i * n + j), n)
 
 
 @inner
