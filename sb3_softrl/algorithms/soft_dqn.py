@@ -203,11 +203,11 @@ class SoftDQN(SoftOffPolicyAlgorithm):
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample π, or with probability ε any allowed action."""
+        if (rate := self.exploration_rate) > 0 and len(q) == 1 and rng.random() < rate:
+            return self._any_allowed(log_prior, 1, rng)
         actions = super()._explore(q, log_prior, rng)
-        if self.exploration_rate > 0:
-            draws = rng.random(len(q))
-            if min(draws.tolist()) < self.exploration_rate:
-                actions = np.where(draws < self.exploration_rate, self._any_allowed(log_prior, len(q), rng), actions)
+        if rate > 0 and len(q) > 1 and (at_random := rng.random(len(q)) < rate).any():
+            return np.where(at_random, self._any_allowed(log_prior, len(q), rng), actions)
         return actions
 
     def dump_logs(self) -> None:

@@ -102,6 +102,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     max_grad_norm: float
     # Whether steps of an env time the target network. Otherwise the gradient steps of `train` do.
     _collecting = False
+    _unwatched = False
     # During `learn_offline`, the gradient steps between two updates of the target network.
     _offline_interval: int | None = None
 
@@ -215,7 +216,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     # The parts of an update.
 
     def _begin_update(self) -> ReplayBuffer:
-        self._refresh()
+        self._refresh(acting=self._unwatched)
         if self.replay_buffer is None or self.replay_buffer.size() == 0:
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
         if not hasattr(self, "_logger"):
@@ -246,10 +247,8 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _targets(self, data: Transitions, size: int) -> np.ndarray:
         """``y = r + γ·V(s')``, from the target network."""
-        q = self._engine.q_values(data.next_observations, target=True)
-        values = soft_maximum(
-            q, self._network_temperature, self._prior.log_probs(data.next_observations, data.next_masks)
-        )
+        log_prior = self._prior.log_probs(data.next_observations, data.next_masks)
+        values = self._engine.target_values(data.next_observations, self._network_temperature, log_prior)
         return (data.rewards + data.discounts * values).astype(np.float32, copy=False)
 
     def _descend(self, data: Transitions, targets: np.ndarray, batch_size: int) -> tuple[float, np.ndarray]:
@@ -330,7 +329,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_family", "_last_masks", "_recent", "_unlogged_steps", "_untrained_steps"]
-        passing += ["_collecting", "_offline_interval"]
+        passing += ["_collecting", "_offline_interval", "_unwatched"]
         return [*super()._excluded_save_params(), *passing]
 
     def _size_limits(self) -> dict[str, int]:
@@ -455,7 +454,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 self._collecting = True
                 return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
             finally:
-                self._collecting = False
+                self._collecting = self._unwatched = False
 
     def learn_offline(
         self: SelfT,
@@ -533,7 +532,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         num_collected_steps = num_collected_episodes = 0
         continue_training = True
         callback.on_rollout_start()
-        if not self._undisturbed(passive):
+        if not (unwatched := self._undisturbed(passive)):
             self._refresh()
         action_masks = stepper.masks()
         holds_masks = keep_masks(replay_buffer, stepper.parts, wanted=stepper.masked)
@@ -543,7 +542,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             self.num_timesteps += env.num_envs
             new_obs, rewards, dones, infos = stepper.step(actions, passive)
             num_collected_steps += 1
-            next_masks = stepper.masks()
+            next_masks = stepper.masks() if stepper.masked else None
 
             if not absent:
                 callback.update_locals(locals())
@@ -573,6 +572,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 break
         else:
             callback.on_rollout_end()
+            self._unwatched = unwatched  # No user code runs before `train`, so a quick look at the policy will do.
         self._autoscaler.count(num_collected_steps * env.num_envs)
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, bool(continue_training))
 
@@ -620,13 +620,9 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample π."""
-        temperature = self._network_temperature
-        if temperature > 0:  # The largest of Q/τ + log prior + Gumbel noise is a sample of π.
-            noise = rng.gumbel(scale=temperature, size=q.shape)
-            actions = (q + noise if log_prior is None else q + noise + temperature * log_prior).argmax(axis=1)
-        else:
-            actions = self._family.sample(self._logits(q, log_prior), rng)
-        return actions
+        if (temperature := self._network_temperature) > 0:
+            return self._engine.sample(q if log_prior is None else q + temperature * log_prior, temperature, rng)
+        return self._family.sample(self._logits(q, log_prior), rng)
 
     def _any_allowed(self, log_prior: np.ndarray | None, n_rows: int, rng: np.random.Generator) -> np.ndarray:
         draws = rng.random((n_rows, self.action_space.n))

@@ -1,7 +1,6 @@
 """The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import takewhile
 from typing import Any, ClassVar, TypeVar
 
@@ -23,12 +22,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
 from sb3_softrl.base.autoscale import SETTLING_STEPS
+from sb3_softrl.base.collecting import Record, collect_directly, collect_steps
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
-from sb3_softrl.common.observations import Observations, as_batch, count_rows, in_shape_of, map_arrays, select_rows
+from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
@@ -38,7 +38,7 @@ from sb3_softrl.experience import rollout_buffers
 from sb3_softrl.experience.logged import require_dataset
 from sb3_softrl.experience.rollout import Rollout, flatten, steps_of, unflatten
 from sb3_softrl.experience.statistics import Steps
-from sb3_softrl.experience.stepping import ended, is_absent, is_passive
+from sb3_softrl.experience.stepping import is_absent, is_passive
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
@@ -379,89 +379,37 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
-        stepper = self._stepper_for(env)
-        passive, absent = is_passive(callback), is_absent(callback)
-        stock = rollout_buffers.is_stock(rollout_buffer)
-        lean = passive and stock
+        stepper, passive = self._stepper_for(env), is_passive(callback)
         self.last_rollout = None
         is_complete = self._start_rollout(env, rollout_buffer, n_rollout_steps)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
-        engine = self._engine if self._undisturbed(passive) else self._refresh()
-        all_masks, all_rewards, log_priors, terminations, idle_steps = [], [], [], [], {}
-        # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
-        prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
-        as_tensor = th.from_numpy if self.device.type == "cpu" else partial(th.as_tensor, device=self.device)
-        unwritten: list[Any] = []
-        n_envs, masked = env.num_envs, stepper.masked or self.prior is not None
-        n_steps, action_masks, finished = 0, None, False
-        while not finished:
-            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self._reset_sde(env.num_envs)
-            last_obs, last_starts = self._last_obs, self._last_episode_starts
-            if masked or not passive:
-                action_masks = self._prior.allowed(last_obs, stepper.masks(), n_envs)
-            actions = engine.act(last_obs, action_masks, self._random.train) if lean or self.use_sde else None
-            if not lean:
-                actions, *estimates = engine.decide(last_obs, action_masks, self._random.train, actions)
-                obs_tensor = map_arrays(as_tensor, last_obs)
-                values, log_probs = as_tensor(estimates[0][:, None]), as_tensor(estimates[1])
-            if prior_per_step:
-                log_priors.append(self._prior.log_density(engine.family, last_obs, action_masks, actions))  # type: ignore[arg-type]
-            clipped_actions = engine.family.to_env(actions)  # type: ignore[arg-type]
-            self.num_timesteps += n_envs
-            new_obs, rewards, dones, infos = stepper.step(clipped_actions, passive)
-
-            if not absent:
-                callback.update_locals(locals())
-                if not callback.on_step():
-                    self._last_obs, self._last_episode_starts = new_obs, dones
-                    rollout_buffers.write_steps(rollout_buffer, unwritten)
-                    return False
-                engine = engine if passive else self._refresh(acting=True)
-            if stepper.reported:
-                stepper.report(self._update_info_buffer, infos, dones)
-            n_steps += 1
-            earned = rewards
-            for idx in stepper.ended if passive else ended(dones):
-                terminal_obs = infos[idx].get("terminal_observation")
-                if not infos[idx].get("TimeLimit.truncated"):
-                    terminations.append((n_steps - 1, idx))
-                elif terminal_obs is not None and self._bootstraps:
-                    earned = earned.astype(np.result_type(earned, np.float32))  # a copy: the env's stay as they are
-                    earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
-            if lean:
-                rollout_buffers.write_observations(rollout_buffer, last_obs)
-                unwritten.append((actions, earned, last_starts))
-            elif stock and "add" not in vars(rollout_buffer):
-                rollout_buffers.add(rollout_buffer, last_obs, actions, earned, last_starts, *estimates)  # type: ignore[arg-type]
-            else:
-                rollout_buffer.add(last_obs, actions, earned, last_starts, values, log_probs)  # type: ignore[arg-type]
-            all_rewards.append(rewards)
-            if stepper.idle is not None:
-                idle_steps[n_steps - 1] = stepper.idle
-            if action_masks is not None:
-                all_masks.append(action_masks)
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            finished = is_complete(dones)
-
-        rollout_buffers.write_steps(rollout_buffer, unwritten)
-        masks = np.array(all_masks) if all_masks else None
-        rollout = self._finish_rollout(
-            rollout_buffer, np.concatenate(all_rewards).reshape(n_steps, n_envs), masks, log_priors, dones
-        )
-        for step in terminations:
+        if not self._undisturbed(passive):
+            self._refresh()
+        record = Record([], [], [], {})
+        simple = passive and stepper.is_plain and not (stepper.masked or self.use_sde or is_complete)
+        if simple and self.prior is None and type(rollout_buffer) is RolloutBuffer:
+            callback.update_locals({**locals(), "action_masks": None})
+            listener = None if is_absent(callback) else callback
+            rewards = collect_directly(self, stepper, rollout_buffer, listener, record.terminations)
+        else:
+            rewards = collect_steps(self, stepper, rollout_buffer, callback, is_complete, record)
+        if rewards is None:
+            return False
+        masks = np.array(record.masks) if record.masks else None
+        rollout = self._finish_rollout(rollout_buffer, rewards, masks, record.log_priors, self._last_episode_starts)
+        for step in record.terminations:
             rollout.terminated[step] = True
-        if idle_steps:  # Each comes before its episode's first step, so nothing of it flows into another's return.
+        if record.idle:  # Each comes before its episode's first step, so nothing of it flows into another's return.
             idle = np.zeros_like(rollout.terminated)
-            idle[list(idle_steps)] = list(idle_steps.values())
+            idle[list(record.idle)] = list(record.idle.values())
             rollout, rollout_buffer.rewards[idle] = rollout._replace(idle=idle), 0
-        last_values = engine.values(new_obs)
+        last_values = self._engine.values(self._last_obs)
         self._estimate_advantages(rollout, rollout_buffer, last_values)
-        if not passive:
-            values = th.as_tensor(last_values[:, None], device=self.device)
         self.last_rollout = rollout
-        callback.update_locals(locals())
+        if not passive:
+            callback.update_locals({"values": th.as_tensor(last_values[:, None], device=self.device)})
+        callback.update_locals({"n_steps": len(rewards)})
         callback.on_rollout_end()
         return True
 
@@ -475,12 +423,12 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         """Whether the critic stands in for the rewards after a time limit."""
         return True
 
-    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool]:
-        """Empty the buffer. Return what tells, from each step's ``dones``, whether the rollout is complete."""
+    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool] | None:
+        """Empty the buffer. Unless the rollout is ``n_steps`` long, return what tells its end from a step's dones."""
         buffer.buffer_size = n_steps
         buffer.reset()
         rollout_buffers.widen_actions(buffer)
-        return lambda dones: buffer.pos >= n_steps
+        return None
 
     def _finish_rollout(
         self, buffer: RolloutBuffer, rewards: np.ndarray, masks: Any, log_priors: list[Any], dones: np.ndarray

@@ -11,6 +11,7 @@ import torch as th
 
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.engines.coordinates import Coordinates
+from sb3_softrl.estimators.soft_maximum import soft_maximum
 from sb3_softrl.objectives import sampled_kl
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
@@ -114,6 +115,10 @@ class PolicyEngine(Engine):
     def act(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample actions, as the buffer keeps them: counted from 0, and neither clipped nor squashed."""
 
+    def actor(self, n_rows: int, rng: np.random.Generator) -> Callable[[Observations], np.ndarray]:
+        """:meth:`act` without masks, for many calls on ``n_rows`` observations."""
+        return lambda observations: self.act(observations, None, rng)
+
     def decide(
         self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator, actions: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -197,6 +202,14 @@ class QEngine(Engine):
 
     @abstractmethod
     def q_values(self, observations: Observations, target: bool = False) -> np.ndarray: ...
+
+    def target_values(self, observations: Observations, temperature: float, log_prior: np.ndarray | None) -> np.ndarray:
+        """The soft maximum of the target network's Q."""
+        return soft_maximum(self.q_values(observations, target=True), temperature, log_prior)
+
+    def sample(self, q: np.ndarray, temperature: float, rng: np.random.Generator) -> np.ndarray:
+        """Draw from ``softmax(Q/τ)``, for τ > 0: take the largest Q after Gumbel noise."""
+        return (q + rng.gumbel(scale=temperature, size=q.shape)).argmax(axis=1)
 
     @abstractmethod
     def regress(

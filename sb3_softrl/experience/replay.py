@@ -66,15 +66,17 @@ def write_step(
         observations, next_observations = observations[:, None], next_observations[:, None]
     buffer.observations[position] = observations
     buffer.next_observations[position] = next_observations
-    buffer.actions[position] = actions.reshape(buffer.n_envs, -1)
-    buffer.rewards[position] = rewards
-    buffer.dones[position] = dones
-    buffer.timeouts[position] = 0
-    for index in ended(dones):
-        info = infos[index]
-        if info.get("terminal_observation") is not None:
-            buffer.next_observations[position, index] = info["terminal_observation"]
-        buffer.timeouts[position, index] = buffer.handle_timeout_termination and info.get("TimeLimit.truncated", False)
+    if len(actions) == actions.ndim == 1 and not dones[0]:  # Single numbers are written several times sooner.
+        buffer.actions[position, 0, 0], buffer.rewards[position, 0] = actions[0], rewards[0]
+        buffer.dones[position, 0] = buffer.timeouts[position, 0] = 0.0
+    else:
+        buffer.actions[position], buffer.rewards[position] = actions.reshape(buffer.n_envs, -1), rewards
+        buffer.dones[position], buffer.timeouts[position] = dones, 0
+        for index in ended(dones):
+            if (final := infos[index].get("terminal_observation")) is not None:
+                buffer.next_observations[position, index] = final
+            cut = infos[index].get("TimeLimit.truncated", False)
+            buffer.timeouts[position, index] = buffer.handle_timeout_termination and cut
     buffer.pos = (position + 1) % buffer.buffer_size
     buffer.full = buffer.full or buffer.pos == 0
 
@@ -160,7 +162,7 @@ def sample(
     if normalizer is not None:
         observations, next_observations = map(normalizer.normalize_obs, (observations, next_observations))
         rewards = normalizer.normalize_reward(rewards)
-    discounts = gamma * (1 - dones * (1 - timeouts))
+    discounts = (dones <= timeouts) * np.float32(gamma)
     return _assemble(buffer, rows, observations, rewards, discounts, next_observations, usable, follows)
 
 

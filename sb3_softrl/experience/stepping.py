@@ -122,6 +122,8 @@ class Stepper:
         # Straight under VecNormalize, a bad number is found before it gets into the statistics.
         direct = self._normalizer is not None and self._normalizer.venv is self._dummy
         self._guarded = None if direct else self._normalizer
+        #: Whether it is a bare ``DummyVecEnv`` whose observations are small arrays.
+        self.is_plain = env is self._dummy and self._buffer is not None and self._buffer[0].size <= 512
         #: Whether the last step's infos may tell of an episode.
         self.reported = True
 
@@ -151,9 +153,9 @@ class Stepper:
         if self._foreign:  # It may give lists, flags that are numbers, or arrays that it overwrites at its next step.
             observations, rewards, dones = map_arrays(np.array, observations), np.array(rewards), np.array(dones, bool)
         self.ended, self.reported = ended(dones), True
-        return self._checked(observations, rewards, dones, infos)
+        return self.checked(observations, rewards, dones, infos)
 
-    def _checked(self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Step:
+    def checked(self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Step:
         check_finite("reward", rewards)
         check_finite("observation", observations)
         for index in self.ended:
@@ -180,12 +182,12 @@ class Stepper:
                 self.reported = self.reported or "episode" in info
                 if not passive:  # A callback may keep it, or change it.
                     info = {key: item if isinstance(item, _IMMUTABLE) else deepcopy(item) for key, item in info.items()}
-            infos[index] = info = {**info, "TimeLimit.truncated": truncated and not terminated}
             dones[index] = done = terminated or truncated
             if done:
                 self.ended, self.reported = [*self.ended, index], True
-                info["terminal_observation"] = _snapshot(observation)
-                observation, env.reset_infos[index] = one.reset()
+                observation = self.conclude(index, observation, terminated, truncated, info)
+            else:
+                infos[index] = {**info, "TimeLimit.truncated": False}
             if observations is None:
                 env._save_obs(index, observation)
             else:
@@ -193,8 +195,17 @@ class Stepper:
         observations = map_arrays(np.ndarray.copy, env.buf_obs) if observations is None else observations.copy()
         step = observations, rewards.copy(), dones.copy(), infos.copy()
         if self._few is None or self.ended or not math.isfinite(sum(self._few.tolist(), sum(rewards.tolist()))):
-            return self._checked(*step)
+            return self.checked(*step)
         return step
+
+    def conclude(self, index: int, observation: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
+        """Write a ``DummyVecEnv``'s info for one env's step, and reset it if need be. Returns what it observes next."""
+        env = self._dummy
+        env.buf_infos[index] = info = {**info, "TimeLimit.truncated": truncated and not terminated}
+        if terminated or truncated:
+            info["terminal_observation"] = _snapshot(observation)
+            observation, env.reset_infos[index] = env.envs[index].reset()
+        return observation
 
     def report(self, update_info_buffer: Callable[[Any, np.ndarray], None], infos: Any, dones: np.ndarray) -> None:
         """Call SB3's method that keeps the episodes' returns. Lazy infos tell of none but those that have ended."""

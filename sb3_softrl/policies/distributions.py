@@ -23,6 +23,8 @@ WEIGHTS /= WEIGHTS.sum()
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
+    if logits.shape[1] < 8:  # NumPy reduces many short rows far sooner if they are stored by column.
+        logits = np.asfortranarray(logits)
     shifted = logits - np.maximum.reduce(logits, axis=1, keepdims=True)
     shifted -= np.log(np.add.reduce(np.exp(shifted), axis=1, keepdims=True))
     return shifted
@@ -157,6 +159,8 @@ class Gaussian(Family):
         self.size = space.low.size
         precision = np.promote_types(space.low.dtype, np.float32)
         self.low, self.high = space.low.astype(precision).ravel(), space.high.astype(precision).ravel()
+        self._flat = space.dtype if len(space.shape) == 1 else None
+        self._bounds = self.low[None], self.high[None]  # NumPy is quickest where the shapes are equal.
         # Halved first, since bounds near the largest float would overflow.
         self.centre, self.radius = self.high / 2 + self.low / 2, self.high / 2 - self.low / 2
 
@@ -196,8 +200,8 @@ class Gaussian(Family):
         return self._clipped(self.centre + self.radius * actions)
 
     def _clipped(self, actions: np.ndarray) -> np.ndarray:
-        inside = np.minimum(np.maximum(actions, self.low), self.high)
-        return inside.astype(self.space.dtype, copy=False).reshape(-1, *self.space.shape)
+        inside = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
+        return inside if inside.dtype is self._flat else inside.astype(self.space.dtype).reshape(-1, *self.space.shape)
 
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32, copy=False)

@@ -35,6 +35,14 @@ def test_a_saturated_tanh_is_exactly_one():
     assert found.max() == 1 and (found[3000:] == 1).all()
 
 
+def test_log_probabilities_are_exact_to_a_few_roundings_however_far_apart_the_logits_are():
+    gaps = np.concatenate([np.linspace(0, 120, 5000), [1e30]])
+    logits, engine = np.float32([0 * gaps, -gaps, gaps / 7]).T, small("KLPPO", engine="numpy")._engine
+    for action in range(3):
+        expected = th.tensor(logits).double().log_softmax(dim=1)[:, action]
+        np.testing.assert_allclose(engine.log_probs(logits, np.full(len(gaps), action)), expected, 3e-7, 2e-7)
+
+
 def batch_of(model, size=8):
     states, ones = observations(model, size), np.ones(size, np.float32)
     params = model._engine.params(states, None)

@@ -12,6 +12,7 @@ from sb3_softrl.common.observations import Observations
 from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.coverage import Fingerprint, stacks, trained_networks
 from sb3_softrl.engines.fast.engine import Cut, FastEngine
+from sb3_softrl.engines.fast.kernels.descent import Plan
 from sb3_softrl.engines.fast.kernels.losses import Decisions, Targets
 from sb3_softrl.engines.fast.kernels.mlp import CONSTANT
 from sb3_softrl.engines.fast.network import NO_INDICES, NO_MASKS, NO_NUMBERS, Network, Traces
@@ -60,13 +61,25 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
     def act(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         return self._sampler.draw(self._actor.params(observations), masks, rng)
 
+    def actor(self, n_rows: int, rng: np.random.Generator) -> Callable[[Observations], np.ndarray]:
+        if n_rows > self._actor.piece:
+            return super().actor(n_rows, rng)
+        evaluate, net, columns, draw = self._kernels.evaluate, self._actor.mlp, self._columns.of, self._sampler.draw
+        params = np.empty((n_rows, self._actor.n_params), np.float32)
+
+        def act(observations: Observations) -> np.ndarray:
+            evaluate(net, columns(observations), params, NO_NUMBERS)
+            return draw(params, None, rng)
+
+        return act
+
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self._sampler.draw(plain(params, 2), None, rng)
 
     def log_probs(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        result, rows = np.empty(len(params), np.float32), plain(actions.reshape(len(params), -1), 2)
-        self._kernels.score(self._heads, plain(params, 2).copy(), rows, result)
-        return result
+        work, taken = np.empty(3 * len(params), np.float32), plain(actions.reshape(len(params), -1).T, 2)
+        self._kernels.score(self._heads, plain(params.T.copy(), 2), taken, work)
+        return work[: len(params)]
 
     # Steps on the losses that the kernels know.
 
@@ -83,47 +96,44 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         old_values = NO_NUMBERS if limit is None else plain(batch.old_values)
         return Targets(columns, NO_INDICES, plain(batch.returns), NO_NUMBERS, old_values, errors, float(limit or 0))
 
-    def _differentiate_actor(self, steps: Decisions, start: int, stop: int, scale: float) -> tuple[float, float]:
-        """Write the actor's gradient. Returns the policy loss and the sampled KL."""
-        self._actor_gradient.fill(0)
-        gains = divergence = 0.0
-        for first in range(start, stop, piece := self._actor.piece):
-            more = self._kernels.add_surrogate(
-                self._actor.mlp, self._heads, steps, first, min(first + piece, stop), scale
-            )
-            gains, divergence = gains + more[0], divergence + more[1]
-        return -scale * gains, divergence / (stop - start)
-
-    def _differentiate_critic(self, steps: Targets, start: int, stop: int, scale: float, weight: float) -> float:
-        self._critic_gradient.fill(0)
-        loss = scale * self._critic.add_squared_error(steps, start, stop, scale * weight)
-        require_finite("loss", loss)
-        return loss
+    def _differentiate_actor(self, steps: Decisions, scale: float) -> tuple[float, float]:
+        """Clear the gradient, and write the actor's. Returns the policy loss and the sampled KL."""
+        self._optimizer.gradient.fill(0)
+        pieces = self._actor.pieces(0, n_rows := len(steps.actions))
+        sums = [self._kernels.add_surrogate(self._actor.mlp, self._heads, steps, *piece, scale) for piece in pieces]
+        return -scale * sum(gains for gains, _ in sums), sum(divergence for _, divergence in sums) / n_rows
 
     def _descend_in_turn(self, objective: Surrogate, batch: RolloutBatch, size: int) -> list[Losses]:
-        """A step on each ``size`` rows, until ``max_kl`` forbids one."""
-        columns, weight, losses = self._columns.of(batch.observations), objective.value_weight, list[Losses]()
-        n_rows = batch.size
+        """A step on each ``size`` rows, until ``max_kl`` forbids one. A batch of several pieces is one step."""
+        columns, weight, optimizer = self._columns.of(batch.observations), objective.value_weight, self._optimizer
         decisions, targets = self._decisions(objective, batch, columns), self._targets(objective, batch, columns)
-        with self._optimizer.stepping(objective.max_grad_norm, self.coordinates) as step:
-            for start in range(0, n_rows, size):
-                stop = min(start + size, n_rows)
-                scale = 1 / (objective.divisor or stop - start)
-                policy_loss, divergence = self._differentiate_actor(decisions, start, stop, scale)
-                if objective.max_kl is not None and divergence > objective.max_kl:
-                    break
-                require_finite("loss", policy_loss)
-                value_loss = self._differentiate_critic(targets, start, stop, scale, weight) if weight else 0.0
-                step(_ACTOR, _CRITIC if weight else _ACTOR)
-                losses.append({"policy_loss": policy_loss, "value_loss": value_loss})
-        return losses
+        last, max_kl = _CRITIC if weight else _ACTOR, np.inf if objective.max_kl is None else float(objective.max_kl)
+        with optimizer.stepping(objective.max_grad_norm, self.coordinates) as step:
+            if batch.size > self._actor.piece:
+                loss, divergence = self._differentiate_actor(decisions, scale := 1 / (objective.divisor or batch.size))
+                if divergence > max_kl:
+                    return []
+                errors = self._critic.add_squared_error(targets, 0, batch.size, scale * weight) if weight else 0.0
+                require_finite("loss", loss + errors)
+                step(_ACTOR, last)
+                return [{"policy_loss": loss, "value_loss": scale * errors}]
+            plan = Plan(size, objective.divisor or 0, float(weight), max_kl, optimizer.boundaries[last + 1])
+            inputs = self._actor.mlp, self._critic.mlp, self._heads, decisions, targets, *optimizer.arguments, plan
+            figures = np.empty((-(-batch.size // size), 3))
+            steps = figures[: self._kernels.descend(*inputs, figures)].tolist()
+        for policy_loss, value_loss, norm in steps[-1:]:
+            require_finite("loss", policy_loss + value_loss)
+            require_finite("gradient", norm)
+        return [{"policy_loss": policy_loss, "value_loss": value_loss} for policy_loss, value_loss, _ in steps]
 
     def _fit_in_turn(self, batch: RolloutBatch, size: int) -> list[float]:
         targets, losses = self._targets(_VALUES_ALONE, batch, self._columns.of(batch.observations)), []
         with self._optimizer.stepping(np.inf, self.coordinates) as step:
             for start in range(0, batch.size, size):
-                stop = min(start + size, batch.size)
-                losses.append(self._differentiate_critic(targets, start, stop, 1 / (stop - start), 1.0))
+                scale = 1 / (count := min(size, batch.size - start))
+                self._critic_gradient.fill(0)
+                losses.append(loss := scale * self._critic.add_squared_error(targets, start, start + count, scale))
+                require_finite("loss", loss)
                 step(_CRITIC, _CRITIC)
         return losses
 
@@ -160,7 +170,8 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         return self._fit_in_turn(batch, batch.size)[0]
 
     def fit_epoch(self, batch: RolloutBatch, size: int, rng: np.random.Generator) -> list[float]:
-        return [loss for block in self._blocks(batch, size, rng) for loss in self._fit_in_turn(block, size)]
+        needed = batch._replace(masks=None, old_params=None, old_log_probs=None, old_values=None, advantages=None)
+        return [loss for block in self._blocks(needed, size, rng) for loss in self._fit_in_turn(block, size)]
 
     # The trust region.
 
@@ -176,8 +187,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
 
     def actor_gradient(self, objective: Surrogate, batch: RolloutBatch) -> np.ndarray:
         decisions = self._decisions(objective, batch, self._columns.of(batch.observations))
-        loss, _ = self._differentiate_actor(decisions, 0, batch.size, 1 / (objective.divisor or batch.size))
-        require_finite("loss", loss)
+        require_finite("loss", self._differentiate_actor(decisions, 1 / (objective.divisor or batch.size))[0])
         return self._actor_gradient.copy()
 
     def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:

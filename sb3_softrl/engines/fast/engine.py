@@ -13,7 +13,7 @@ from sb3_softrl.engines.fast.columns import Columns
 from sb3_softrl.engines.fast.coverage import Fingerprint, trained_networks
 from sb3_softrl.engines.fast.flat import FlatWeights
 from sb3_softrl.engines.fast.flat_optimizer import FlatOptimizer
-from sb3_softrl.engines.fast.kernels import compiling, heads, losses, mlp, optimizer  # noqa: F401
+from sb3_softrl.engines.fast.kernels import compiling, descent, heads, losses, mlp, optimizer  # noqa: F401
 from sb3_softrl.engines.fast.network import Network, Traces
 from sb3_softrl.engines.interface import Engine
 

@@ -20,7 +20,7 @@ class FlatOptimizer:
     """:param boundaries: Indices that cut the parameters into networks, each of which can be stepped alone."""
 
     def __init__(self, weights: FlatWeights, optimizer: th.optim.Optimizer, boundaries: Sequence[int]) -> None:
-        self._weights, self._optimizer, self._boundaries = weights, optimizer, boundaries
+        self._weights, self._optimizer, self.boundaries = weights, optimizer, boundaries
         self._kernel = compiling.load().step
         self._is_adam = isinstance(optimizer, th.optim.Adam | th.optim.AdamW)
         self.gradient, mean, square = (aligned_zeros(len(weights.data)) for _ in range(3))
@@ -49,7 +49,7 @@ class FlatOptimizer:
         for index, (parameter, view) in enumerate(zip(parameters, self._gradients, strict=True)):
             if parameter.grad is not None:
                 view.copy_(parameter.grad)
-                reached.add(bisect(self._boundaries, index) - 1)
+                reached.add(bisect(self.boundaries, index) - 1)
             parameter.grad = view
         return reached
 
@@ -59,10 +59,12 @@ class FlatOptimizer:
         rate, penalty, sign = float(group["lr"]), float(group["weight_decay"]), -1.0 if group["maximize"] else 1.0
         beta1, beta2 = map(float, group["betas"] if self._is_adam else (0, group["alpha"]))
         l2, decay = (0.0, rate * penalty) if group.get("decoupled_weight_decay") else (penalty, 0.0)
-        self._rule = Rule(rate, beta1, beta2, float(group["eps"]), l2, decay, sign, self._is_adam, float(max_grad_norm))
+        rule = Rule(rate, beta1, beta2, float(group["eps"]), l2, decay, sign, self._is_adam, float(max_grad_norm))
         if coordinates is not self._coordinates:
             self._scales, self._records = (_UNSCALED, []) if coordinates is None else self._pack(coordinates)
             self._coordinates = coordinates
+        #: What the kernel ``step`` takes, before the tensors to update.
+        self.arguments = self._state, rule, self._scales
         return self
 
     def _pack(self, coordinates: Coordinates) -> tuple[Scales, list[list[float]]]:
@@ -83,8 +85,8 @@ class FlatOptimizer:
 
     def _step(self, first: int, last: int) -> None:
         """Clip the gradient of networks ``first`` to ``last`` by its joint norm, and update them."""
-        bounds = self._boundaries
-        require_finite("gradient", self._kernel(self._state, self._rule, self._scales, bounds[first], bounds[last + 1]))
+        bounds = self.boundaries
+        require_finite("gradient", self._kernel(*self.arguments, bounds[first], bounds[last + 1]))
 
     def __exit__(self, *_: Any) -> None:
         self._weights.mark_changed()

@@ -51,7 +51,7 @@ class Network:
             raise ValueError(f"The layers {stack} do not fit each other, or the observation and action spaces")
         # A narrow network's chunk stays in the first-level cache, and a wide one's weights are read half as often.
         width = 64 if table["n_out"].max() <= 128 else 128
-        scratch = aligned_zeros(2 * height * width + 2 * self.n_params)
+        scratch = aligned_zeros((2 * height + 4 * self.n_params + 3) * width)
         self.mlp = mlp.Mlp(table, weights.data, gradient, columns.categories, places, scratch, height, width)
         #: The most rows for one call of a kernel.
         self.piece = max(1, _WORK // int(table["n_in"] @ table["n_out"]) // width) * width

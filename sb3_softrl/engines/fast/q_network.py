@@ -14,8 +14,12 @@ from sb3_softrl.engines.fast.engine import Cut, FastEngine
 from sb3_softrl.engines.fast.flat import FlatWeights
 from sb3_softrl.engines.fast.kernels.losses import Targets
 from sb3_softrl.engines.fast.network import NO_NUMBERS, Network, Traces
+from sb3_softrl.engines.fast.sampling import Sampler
 from sb3_softrl.engines.interface import QEngine, QLoss
 from sb3_softrl.engines.updates import polyak_average
+from sb3_softrl.policies.distributions import Categorical
+
+_NO_ROWS, _TINY = np.zeros((0, 0), np.float32), float(np.finfo(np.float32).tiny)
 
 
 class FastQEngine(FastEngine, QEngine):
@@ -25,10 +29,22 @@ class FastQEngine(FastEngine, QEngine):
         self._target_weights = FlatWeights(weights_of(target))
         self._online = Network(online, self._columns, self._weights, self._optimizer.gradient)
         self._target = Network(target, self._columns, self._target_weights, NO_NUMBERS)
+        self._sampler = Sampler(Categorical(self._online.n_params))
         self._fingerprint = Fingerprint(policy)
 
     def q_values(self, observations: Observations, target: bool = False) -> np.ndarray:
         return (self._target if target else self._online).params(observations)
+
+    def target_values(self, observations: Observations, temperature: float, log_prior: np.ndarray | None) -> np.ndarray:
+        if temperature < _TINY:
+            return super().target_values(observations, temperature, log_prior)
+        q = self._target.params(observations)
+        values = np.empty(len(q), np.float32)
+        self._kernels.soft_maxima(q, _NO_ROWS if log_prior is None else plain(log_prior, 2), temperature, values)
+        return values
+
+    def sample(self, q: np.ndarray, temperature: float, rng: np.random.Generator) -> np.ndarray:
+        return self._sampler.draw(plain(q, 2), None, rng, temperature)
 
     def regress(
         self,

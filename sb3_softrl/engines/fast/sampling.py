@@ -25,8 +25,10 @@ class Sampler:
         # The last generator, which is kept alive, and its two addresses.
         self._source: tuple[Any, ...] = None, 0, 0
 
-    def draw(self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        """``params`` are a network's own result, or have come through ``plain``."""
+    def draw(
+        self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator, scale: float = 1.0
+    ) -> np.ndarray:
+        """``params`` are a network's own result, or have come through ``plain``. Logits are over ``scale``."""
         if not self._discrete:
             actions = rng.standard_normal((len(params), self._size), np.float32)
             self._kernels.add_noise(params, actions)
@@ -38,5 +40,5 @@ class Sampler:
             self._source = rng, function, state
         choices = np.empty(len(params) * self._size, _INDEX)
         allowed = NO_MASKS if masks is None else plain(masks, 2, bool)
-        self._kernels.choose(self.heads, params, allowed, function, state, choices)
+        self._kernels.choose(self.heads, params, allowed, scale, function, state, choices)
         return choices if self._single else choices.reshape(-1, self._size)

@@ -1,9 +1,11 @@
-"""The activations and their derivatives, in forms that vectorise. A NaN passes through each of them."""
+"""exp, the activations and their derivatives, in forms that vectorise. A NaN passes through each of them."""
+
+from math import factorial, inf
 
 from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.compiling import inner
-from sb3_softrl.engines.fast.kernels.machine import Floats
+from sb3_softrl.engines.fast.kernels.machine import Floats, power_of_two
 
 # ReLU is LEAKY with α = 0.
 LINEAR, TANH, LEAKY, ELU = range(4)
@@ -13,6 +15,21 @@ ZERO, HALF, ONE, TWO = float32(0), float32(0.5), float32(1), float32(2)
 _FLAT = float32(9**2)
 _P1, _P2, _P3, _P4 = map(float32, (0.13383980095386505, 0.003498996142297983, 2.0661263988586e-05, 1.3419825251e-08))
 _Q1, _Q2, _Q3, _Q4 = map(float32, (0.4671730101108551, 0.025890206918120384, 0.00032910384470597, 7.8047304441e-07))
+# eˣ = 2ᵏ·eʳ, with k the integer nearest x/ln 2. Adding `_ROUNDER` rounds, and ln 2 is split so that k·`_LN2` is exact.
+_LOG2E, _LN2, _LN2_REST, _ROUNDER = map(float32, (1.4426950408889634, 0.693359375, -2.1219444005e-4, 1.5 * 2**23))
+_E3, _E4, _E5, _E6, _E7 = (float32(1 / factorial(power)) for power in range(3, 8))
+_LEAST, _MOST = float32(-80), float32(88)
+
+
+@inner
+def exp(x: float32) -> float32:
+    """It is 0 below e⁻⁸⁰, so that no product with it is a slow denormal number."""
+    rounded = x * _LOG2E + _ROUNDER
+    k = rounded - _ROUNDER
+    r = x - k * _LN2 - k * _LN2_REST
+    y = (ONE + r * (ONE + r * (HALF + r * (_E3 + r * (_E4 + r * (_E5 + r * (_E6 + r * _E7))))))) * power_of_two(rounded)
+    y = float32(inf) if x > _MOST else y
+    return ZERO if x < _LEAST else y
 
 
 @inner

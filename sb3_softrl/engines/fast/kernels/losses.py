@@ -1,24 +1,25 @@
 """The losses that the engine knows in closed form. Each adds its gradient on rows ``start`` to ``stop − 1``."""
 
-from math import exp, sqrt
+from math import sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32
 
-from sb3_softrl.engines.fast.kernels.activations import ONE, TWO, ZERO
-from sb3_softrl.engines.fast.kernels.compiling import kernel, record
+from sb3_softrl.engines.fast.kernels.activations import ONE, TWO, ZERO, exp
+from sb3_softrl.engines.fast.kernels.compiling import inner, kernel, record
 from sb3_softrl.engines.fast.kernels.heads import (
     CHOICE,
     HEADS,
     MASKS,
     SQUASHED,
+    Chunk,
     add_squashing_slopes,
     choice_slopes,
-    log_prob,
+    log_probs,
     normal_slopes,
 )
-from sb3_softrl.engines.fast.kernels.machine import at, start_of
+from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
 from sb3_softrl.engines.fast.kernels.mlp import (
     INDICES,
     MLP,
@@ -32,6 +33,7 @@ from sb3_softrl.engines.fast.kernels.mlp import (
     read_params,
     write_slopes,
 )
+from sb3_softrl.engines.fast.kernels.products import total
 from sb3_softrl.objectives.policy_gradient import MAX_LOG_RATIO
 from sb3_softrl.policies.distributions import FORBIDDEN
 
@@ -62,11 +64,29 @@ class Targets(NamedTuple):
     clip_range: float
 
 
-_DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float, float, float)
-_TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float)
+DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float, float, float)
+TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float)
+_CAP = float32(MAX_LOG_RATIO)
 
 
-@kernel(MLP, HEADS, _DECISIONS, int, int, float32)
+@inner
+def _chunk_of(net: Mlp, steps: Decisions, outputs: Floats, first: int, count: int) -> Chunk:
+    """Lay the masked params of ``count`` steps, their old params and their actions out in the network's scratch."""
+    n, n_params, params = padded(count), len(net.sources), at(start_of(net.scratch), 2 * net.height * net.width)
+    old, actions, slopes = at(params, n_params * n), at(params, 2 * n_params * n), at(params, 3 * n_params * n)
+    read_params(net, start_of(net.weights), outputs, n, count, params, n, 1)
+    for p in range(n_params):
+        for j in range(count):
+            old[p * n + j] = steps.old_params[first + j, p]
+        for j in range(count if len(steps.masks) else 0):
+            params[p * n + j] = params[p * n + j] if steps.masks[first + j, p] else float32(FORBIDDEN)
+    for d in range(steps.actions.shape[1]):
+        for j in range(count):
+            actions[d * n + j] = steps.actions[first + j, d]
+    return Chunk(n, count, params, old, actions, slopes, at(slopes, n_params * n), at(slopes, (n_params + 1) * n))
+
+
+@kernel(MLP, HEADS, DECISIONS, int, int, float32)
 def add_surrogate(
     net: Mlp, heads: np.ndarray, steps: Decisions, start: int, stop: int, scale: float32
 ) -> tuple[float, float]:
@@ -78,47 +98,38 @@ def add_surrogate(
         raise ValueError("The masks do not fit the action space")
     if min(min(len(steps.actions), len(steps.old_params)), min(len(steps.old_log_probs), len(steps.advantages))) < stop:
         raise ValueError("The fields of the batch differ in length")
-    trace = start_of(net.scratch)
-    params = at(trace, 2 * net.height * net.width)
-    in_params = at(params, n_params)
-    beta, bonus = float32(scale * steps.kl_weight), float32(-scale * steps.entropy_weight)
-    gains = divergence = 0.0
+    trace, beta = start_of(net.scratch), float32(scale * steps.kl_weight)
+    bonus, clip_range, gains, divergence = float32(-scale * steps.entropy_weight), float32(steps.clip_range), 0.0, 0.0
     for first in range(start, stop, net.width):
         count = min(net.width, stop - first)
         n = padded(count)
-        outputs, in_outputs = forward(net, steps.columns, first, count, trace, n), output_slopes(net, n)
+        chunk = _chunk_of(net, steps, forward(net, steps.columns, first, count, trace, n), first, count)
+        weights, own_gains, own_divergences = chunk.weights, chunk.spare, at(chunk.spare, n)
+        old_log_probs, advantages = at(start_of(steps.old_log_probs), first), at(start_of(steps.advantages), first)
+        log_probs(heads, chunk, weights)
         for j in range(count):
-            row = first + j
-            action, old = at(start_of(steps.actions), row * len(heads)), at(start_of(steps.old_params), row * n_params)
-            read_params(net.sources, start_of(net.weights), at(outputs, j), n, params)
-            for p in range(n_params if masked else 0):
-                params[p] = params[p] if steps.masks[row, p] else float32(FORBIDDEN)
+            log_ratio = weights[j] - old_log_probs[j]
+            capped = log_ratio >= _CAP
+            log_ratio = _CAP if capped else log_ratio
+            ratio = exp(log_ratio)
+            gain, bound = ratio * advantages[j], advantages[j] + abs(advantages[j]) * clip_range
+            own_gains[j], own_divergences[j] = bound if gain > bound else gain, ratio - ONE - log_ratio
+            weights[j] = ZERO if capped | (gain > bound) else -scale * gain  # ∂(ρ·A)/∂log π = ρ·A
+        gains, divergence = gains + total(own_gains, count), divergence + total(own_divergences, count)
 
-            log_ratio = log_prob(heads, params, action) - steps.old_log_probs[row]
-            capped = log_ratio >= MAX_LOG_RATIO
-            log_ratio = float32(MAX_LOG_RATIO) if capped else log_ratio
-            ratio, advantage = exp(log_ratio), steps.advantages[row]
-            gain = ratio * advantage
-            bound = advantage + abs(advantage) * float32(steps.clip_range)
-            gains += bound if gain > bound else gain
-            divergence += ratio - ONE - log_ratio
-            weight = ZERO if capped or gain > bound else -scale * gain  # ∂(ρ·A)/∂log π = ρ·A
-
-            for d in range(len(heads)):
-                place, size = heads[d].first, heads[d].size
-                own, before, slopes = at(params, place), at(old, place), at(in_params, place)
-                if heads[d].kind == CHOICE:
-                    choice_slopes(own, before, size, int(action[d]), weight, beta, bonus, slopes)
-                else:
-                    normal_slopes(own, before, size, action[d], weight, beta, bonus, slopes)
-                if heads[d].kind == SQUASHED and bonus:
-                    add_squashing_slopes(own, size, bonus, slopes)
-            write_slopes(net.sources, start_of(net.gradient), at(in_outputs, j), n, in_params)
+        for d in range(len(heads)):
+            if heads[d].kind == CHOICE:
+                choice_slopes(chunk, d, heads[d].first, heads[d].size, beta, bonus)
+            else:
+                normal_slopes(chunk, d, heads[d].first, heads[d].size, beta, bonus)
+            if heads[d].kind == SQUASHED and bonus:
+                add_squashing_slopes(chunk, heads[d].first, heads[d].size, bonus)
+        write_slopes(net, count, chunk.slopes, n, 1)
         backward(net, trace, n)
     return gains, divergence
 
 
-@kernel(MLP, _TARGETS, int, int, float32)
+@kernel(MLP, TARGETS, int, int, float32)
 def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: float32) -> float:
     """``scale·Σ weight·(value − target)²``. Returns the sum, unscaled."""
     picked, weighted, clipped = len(steps.picks) > 0, len(steps.weights) > 0, len(steps.old_values) > 0

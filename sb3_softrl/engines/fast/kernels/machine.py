@@ -140,6 +140,18 @@ def transpose_block(_: Any, target: Any, target_step: Any, source: Any, source_s
 
 
 @intrinsic
+def power_of_two(_: Any, rounded: Any) -> Any:
+    """2ᵏ, from a float whose lowest bits hold the integer k."""
+
+    def build(builder: Any, rounded: Any) -> Any:
+        bits = ir.IntType(32)
+        exponent = builder.add(builder.bitcast(rounded, bits), bits(127))
+        return builder.bitcast(builder.shl(exponent, bits(23)), ir.FloatType())
+
+    return _emit(types.float32(types.float32), build)
+
+
+@intrinsic
 def next_uniform(_: Any, function: Any, state: Any) -> Any:
     """A NumPy generator's ``random()``, from the addresses that its bit generator's ``ctypes`` interface gives."""
 

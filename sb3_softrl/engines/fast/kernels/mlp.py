@@ -31,7 +31,7 @@ class Mlp(NamedTuple):
     gradient: Any  # like `weights`
     categories: Any  # for each column: the size of its one-hot code, or 0 for a number
     sources: Any  # for each param: its row among the last layer's outputs, or see CONSTANT
-    scratch: Any  # a trace, the derivatives at each of its numbers, and two rows of params
+    scratch: Any  # a trace, the derivatives at each of its numbers, and room for a loss's Chunk
     height: int
     width: int  # the samples in a chunk
 
@@ -112,25 +112,31 @@ def backward(net: Mlp, trace: Floats, n: int) -> None:
 
 
 @inner
-def read_params(sources: np.ndarray, weights: Floats, outputs: Floats, n: int, params: Floats) -> None:
-    """The params of the sample whose first output is at ``outputs``."""
-    for p in range(len(sources)):
-        source = sources[p]
-        if source > CONSTANT:
-            params[p] = outputs[source * n]
-        else:
-            params[p] = ZERO if source == CONSTANT else weights[CONSTANT - 1 - source]
+def read_params(
+    net: Mlp, weights: Floats, outputs: Floats, n: int, count: int, params: Floats, down: int, across: int
+) -> None:
+    """Write param p of sample j to ``params[p·down + j·across]``."""
+    for p in range(len(net.sources)):
+        source, row = net.sources[p], at(params, p * down)
+        value, given = weights[CONSTANT - 1 - source] if source < CONSTANT else ZERO, at(outputs, source * n)
+        for j in range(count):
+            row[j * across] = given[j] if source > CONSTANT else value
 
 
 @inner
-def write_slopes(sources: np.ndarray, gradient: Floats, in_outputs: Floats, n: int, in_params: Floats) -> None:
-    """The transpose of :func:`read_params`."""
-    for p in range(len(sources)):
-        source = sources[p]
+def write_slopes(net: Mlp, count: int, in_params: Floats, down: int, across: int) -> None:
+    """The transpose of :func:`read_params`: it leaves for :func:`backward` the gradient in the outputs."""
+    in_outputs = output_slopes(net, padded(count))
+    for p in range(len(net.sources)):
+        source, row = net.sources[p], at(in_params, p * down)
         if source > CONSTANT:
-            in_outputs[source * n] = in_params[p]
+            for j in range(count):
+                in_outputs[source * padded(count) + j] = row[j * across]
         elif source < CONSTANT:
-            gradient[CONSTANT - 1 - source] += in_params[p]
+            added = ZERO
+            for j in range(count):
+                added += row[j * across]
+            net.gradient[CONSTANT - 1 - source] += added
 
 
 @inner
@@ -151,9 +157,7 @@ def evaluate(net: Mlp, columns: np.ndarray, params: np.ndarray, traces: np.ndarr
         n = min(width, padded(count))
         trace = at(start_of(traces), first * net.height) if kept else start_of(net.scratch)
         outputs = forward(net, columns, first, count, trace, n)
-        for j in range(count):
-            row = at(start_of(params), (first + j) * n_params)
-            read_params(net.sources, start_of(net.weights), at(outputs, j), n, row)
+        read_params(net, start_of(net.weights), outputs, n, count, at(start_of(params), first * n_params), 1, n_params)
 
 
 @kernel(MLP, NUMBERS, ROWS)
@@ -162,12 +166,8 @@ def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray) -> None:
     _check(net, in_params, traces)
     for first in range(0, len(in_params), net.width):
         count = min(net.width, len(in_params) - first)
-        n = padded(count)
-        slopes = output_slopes(net, n)
-        for j in range(count):
-            row = at(start_of(in_params), (first + j) * len(net.sources))
-            write_slopes(net.sources, start_of(net.gradient), at(slopes, j), n, row)
-        backward(net, at(start_of(traces), first * net.height), n)
+        write_slopes(net, count, at(start_of(in_params), first * len(net.sources)), 1, len(net.sources))
+        backward(net, at(start_of(traces), first * net.height), padded(count))
 
 
 @kernel(MLP, NUMBERS, NUMBERS, ROWS)
@@ -191,6 +191,5 @@ def push_forward(net: Mlp, traces: np.ndarray, direction: np.ndarray, changes: n
             if index:
                 add_product(y_change, weight, layer.n_in, 1, x_change, layer.n_out, layer.n_in, n)
             times_derivative(layer.activation, layer.alpha, y, y_change, layer.n_out * n)
-        for j in range(count):
-            row = at(start_of(changes), (first + j) * len(net.sources))
-            read_params(net.sources, start_of(direction), at(y_change, j), n, row)
+        rows = at(start_of(changes), first * len(net.sources))
+        read_params(net, start_of(direction), y_change, n, count, rows, 1, len(net.sources))

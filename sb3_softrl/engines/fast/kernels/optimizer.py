@@ -52,9 +52,9 @@ class Scales(NamedTuple):
     norms: Any  # for each tensor: the sum of its gradients' squared norms, and their number
 
 
-_STATE = record(State, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, NUMBERS)
-_RULE = record(Rule, float, float, float, float, float, float, float, bool, float)
-_SCALES = record(Scales, array(SCALED), NUMBERS, array(np.float64, 2))
+STATE = record(State, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, NUMBERS)
+RULE = record(Rule, float, float, float, float, float, float, float, bool, float)
+SCALES = record(Scales, array(SCALED), NUMBERS, array(np.float64, 2))
 
 
 @summing
@@ -111,7 +111,7 @@ def _adam(state: State, tensor: int, rule: Rule, clip: float32) -> None:
         weights[k] = kept * weights[k] - rate * mean / (unbias * sqrt(square) + epsilon)
 
 
-@kernel(_STATE, _RULE, _SCALES, int, int)
+@kernel(STATE, RULE, SCALES, int, int)
 def step(state: State, rule: Rule, scales: Scales, first: int, stop: int) -> float:
     """Update tensors ``first`` to ``stop − 1``, unless their gradient's norm, which is returned, is not finite."""
     ends, gradient, weights = state.ends, start_of(state.gradient), start_of(state.weights)
