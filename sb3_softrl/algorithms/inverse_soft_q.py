@@ -46,6 +46,7 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         "gamma": number("at least 0 and below 1", lambda x: 0 <= x < 1),
         "temperature": schedulable(POSITIVE),
     }
+    _action_spaces = (spaces.Discrete,)
     _reads_rewards = False
 
     _demonstrations: Dataset | None
@@ -75,7 +76,10 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         log_probs = th.where(demonstrated, now.log_probs, 0)
         return -self.current_temperature * log_probs + weight * (now.q - batch.targets).square() / 2
 
-    def _sample(self, size: int) -> replay.Transitions:
+    def _check_priorities(self, buffer_class: type, compact: bool) -> None:
+        raise ValueError("InverseSoftQ draws demonstrated and own steps in fixed shares: leave out prioritized_replay")
+
+    def _sample(self, size: int, rows: np.ndarray | None = None) -> replay.Transitions:
         """Demonstrated and own steps in turn, with their pull in place of a reward. With no own steps it is 0."""
         own = super()._sample(size if self._offline_interval else size // 2)
         if self._offline_interval:

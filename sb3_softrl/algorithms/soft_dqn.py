@@ -1,4 +1,4 @@
-"""Soft Q-learning for Discrete actions."""
+"""Soft Q-learning for Discrete and MultiDiscrete actions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,6 @@ from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.common.arguments import FRACTION, integer, number
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.estimators.returns import tree_backup
-from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.experience import replay
 from sb3_softrl.objectives import adapt_temperature
 from sb3_softrl.policies.priors import PriorArgument
@@ -30,11 +29,15 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log Σₐ prior·exp(Q/τ)``, and acts by ``π = prior·exp((Q − V)/τ)``.
 
     It takes the arguments of SB3's DQN, and these. ε is 0 unless ``exploration_final_eps`` is given; it then starts
-    at 1 by default. ``n_steps > 1`` is a tree backup.
+    at 1 by default. ``n_steps > 1`` is a tree backup, and ``policy_kwargs=dict(dueling=True)`` a dueling network.
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param munchausen: α, the weight of the log-policy that Munchausen DQN adds to the reward. 0 turns it off.
+    :param double_q: In the targets, take π from the online network, and only Q from the target network.
+    :param prioritized_replay: Replay a step more often the larger its last error was.
+    :param prioritized_replay_alpha: A step's priority is its error to this power.
+    :param prioritized_replay_beta: The power of the importance weights at the start. It rises to 1 by the end.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
@@ -86,6 +89,10 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         temperature: Schedulable = 0.3,
         target_entropy: float | None = None,
         munchausen: float = 0.0,
+        double_q: bool = False,
+        prioritized_replay: bool = False,
+        prioritized_replay_alpha: float = 0.6,
+        prioritized_replay_beta: float = 0.4,
         prior: PriorArgument = None,
         engine: str = "auto",
         autoscale: bool = True,
@@ -121,6 +128,10 @@ class SoftDQN(SoftOffPolicyAlgorithm):
             seed=seed,
             device=device,
             temperature=temperature,
+            double_q=double_q,
+            prioritized_replay=prioritized_replay,
+            prioritized_replay_alpha=prioritized_replay_alpha,
+            prioritized_replay_beta=prioritized_replay_beta,
             prior=prior,
             engine=engine,
             autoscale=autoscale,
@@ -151,31 +162,38 @@ class SoftDQN(SoftOffPolicyAlgorithm):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
         super().train(gradient_steps, batch_size)
         if self.target_entropy is not None and n_collected:
-            error = (self.target_entropy - self._entropy(n_collected)) / np.log(int(self.action_space.n))
+            error = (self.target_entropy - self._entropy(n_collected)) / np.log(
+                [part.stop - part.start for part in self._layout.parts]
+            ).sum()
             change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
             self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 
     def _targets(self, data: replay.Transitions, size: int) -> np.ndarray:
-        """``y = r + γ·V(s')``, or its tree backup, all from the target network."""
+        """``y = r + γ·V(s')``, or its tree backup."""
         if data.follows is None and not self.munchausen:
             return super()._targets(data, size)
-        temperature = self._network_temperature
-        q = self._engine.q_values(data.next_observations, target=True)
-        log_prior = self._prior.log_probs(data.next_observations, data.next_masks)
-        values = soft_maximum(q, temperature, log_prior)
-        rewards = data.rewards
+        layout, temperature = self._layout, self._network_temperature
+        log_prior = self._log_prior(data.next_observations, data.next_masks)
+        q, guide, values = self._bootstrap(data.next_observations, log_prior)
         # Row i of `q` is the state in which the action of row i + size was taken.
-        later = np.arange(len(q) - size), data.actions[size:]
+        rewards, later, n_later = data.rewards, data.actions[size:], len(q) - size
+        later_q = layout.taken(q[:n_later], later)
         if self.munchausen:
             first_q = self._engine.q_values(data.observations, target=True)
-            first_values = soft_maximum(first_q, temperature, self._prior.log_probs(data.observations, data.masks))
+            first_values = layout.values(first_q, temperature, self._log_prior(data.observations, data.masks))
+            own_values = layout.values(q, temperature, log_prior) if self.double_q else values
             # τ·log(π/prior) is the advantage. Under a prior it can be positive, so it is clipped from below only.
-            advantages = [first_q[np.arange(size), data.actions[:size]] - first_values, q[later] - values[later[0]]]
+            advantages = [layout.taken(first_q, data.actions[:size]) - first_values, later_q - own_values[:n_later]]
             rewards = rewards + self.munchausen * np.maximum(np.concatenate(advantages), -1)
         if data.follows is None:
             return (rewards + data.discounts * values).astype(np.float32, copy=False)
-        probabilities = soft_policy(q, temperature, log_prior)[later] * data.follows
-        by_step = (array.reshape(-1, size) for array in (rewards, data.discounts, values, q[later], probabilities))
+        shares = np.take_along_axis(
+            layout.policy(guide, temperature, log_prior)[:n_later], later.reshape(n_later, -1), axis=1
+        )
+        by_step = (
+            one.reshape(-1, size)
+            for one in (rewards, data.discounts, values, later_q, shares.prod(axis=1) * data.follows)
+        )
         return tree_backup(*by_step).astype(np.float32, copy=False)
 
     # ε-exploration.
@@ -202,11 +220,11 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        """Sample π, or with probability ε any allowed action."""
-        if (rate := self.exploration_rate) > 0 and len(q) == 1 and rng.random() < rate:
-            return self._any_allowed(log_prior, 1, rng)
+        """Sample π, or with probability ε any allowed action. Where Q is a sum, each component explores by itself."""
+        if (rate := self.exploration_rate) > 0 and len(q) == 1 and not self._layout.factored:
+            return self._any_allowed(log_prior, 1, rng) if rng.random() < rate else super()._explore(q, log_prior, rng)
         actions = super()._explore(q, log_prior, rng)
-        if rate > 0 and len(q) > 1 and (at_random := rng.random(len(q)) < rate).any():
+        if rate > 0 and (at_random := rng.random(actions.shape) < rate).any():
             return np.where(at_random, self._any_allowed(log_prior, len(q), rng), actions)
         return actions
 

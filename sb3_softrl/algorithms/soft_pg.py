@@ -147,7 +147,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     def _adapt_temperature(self, batch: RolloutBatch, target: float) -> None:
         entropy = float(self._engine.family.entropy(batch.old_params).mean())
         # A collapsing policy gives an ever larger error, as the log of a discrete entropy or as a Gaussian's log σ.
-        if self._mask_parts:
+        if not self._engine.family.box:
             gap = math.log(target / max(entropy, 1e-9))
         else:
             gap = _BOX_GAIN * (target - entropy) / batch.actions.shape[1]

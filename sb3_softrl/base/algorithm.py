@@ -7,7 +7,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import gymnasium as gym
@@ -37,19 +37,22 @@ from sb3_softrl.common.observations import (
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.common.structures import unnested
 from sb3_softrl.datasets.columns import encode
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
+from sb3_softrl.engines.sequences import Sequences, as_state, from_state
 from sb3_softrl.engines.updates import refuse_bad_step
 from sb3_softrl.experience.logged import SpacesOf, table_of
 from sb3_softrl.experience.statistics import Steps
 from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
 from sb3_softrl.experience.vector_env import as_vec_env
-from sb3_softrl.policies.distributions import Family, discrete_family, log_softmax
+from sb3_softrl.policies.action_distribution import as_distribution
+from sb3_softrl.policies.distributions import Categorical, Family, log_softmax
 from sb3_softrl.policies.masks import RecordFinalMask, read_masks
 from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
-from sb3_softrl.policies.torch_distributions import as_distribution
+from sb3_softrl.policies.product import family_of
 from sb3_softrl.storage.archive import Archive, PathOrFile
 from sb3_softrl.storage.blueprint import Blueprint
 from sb3_softrl.storage.kept_normalizer import KeptNormalizer
@@ -98,11 +101,15 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     _default_rate: ClassVar[float] = 1e-3
     # With autoscale, the size of a large return in the units of the layer that gives values.
     _value_span: ClassVar[float]
+    # A value is the sum of this many outputs.
+    _value_terms: Any = 1
     # Whether `train` minimises `loss`.
     _calls_loss: ClassVar[bool] = True
 
     # A class that adapts τ takes this as an argument.
     target_entropy: float | None = None
+    # Whether the policy is recurrent.
+    _remembers = False
     # `learn_offline` sets it: see `Prior.cutoff`.
     _prior_cutoff = 0.0
     # The columns and labels of the table that the model was built on or has learned from.
@@ -169,7 +176,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         if hasattr(self, "_prior"):
             self._prior = self._build_prior(owned)
             self._prior.cutoff = 0.0
-        vars(self).pop("_prior_cutoff", None)
+        for name in ("_prior_cutoff", "_prior_memory"):
+            vars(self).pop(name, None)
         vars(self)["prior"] = owned
 
     def _warn_once(self, *messages: str) -> None:
@@ -259,14 +267,24 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             rate = LinearSchedule(self._default_rate, _RATE_FLOOR * self._default_rate, 1 - _RATE_FLOOR)
         self.lr_schedule = FloatSchedule(parse_schedule(rate) if isinstance(rate, str) else rate)
 
-    @property
+    @cached_property
     def _mask_parts(self) -> Sequence[slice]:
-        return () if isinstance(self.action_space, spaces.Box) else discrete_family(self.action_space).parts
+        return family_of(self.action_space).parts
+
+    def _prior_parts(self, model: Any) -> Sequence[slice]:
+        """The layout of the probabilities that a model gives as this one's prior."""
+        same = model.action_space == self.action_space
+        if same and hasattr(model, "_layout") and model._layout.joint and len(self._mask_parts) > 1:
+            raise ValueError(
+                f"prior is a {type(model).__name__}, which ties the components of a MultiDiscrete action together, and "
+                f"{type(self).__name__} draws them independently. Let a KLPPO imitate it, and pass that as prior."
+            )
+        return self._mask_parts
 
     def _build_prior(self, argument: PriorArgument) -> Prior:
         prior: Prior
         if isinstance(argument, BaseAlgorithm):
-            prior = ModelPrior(self._mask_parts, PriorModel(argument, self))
+            prior = ModelPrior(self._prior_parts(argument), PriorModel(argument, self))
             prior.cutoff = self._prior_cutoff
         elif callable(argument):
             prior = FunctionPrior(self._mask_parts, PriorFunction(argument, self))
@@ -534,11 +552,11 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         """Choose an action for an observation, or for each of a batch.
 
         :param observation: As the env gives it.
-        :param state: Returned unchanged; it is there for SB3's recurrent policies.
-        :param episode_start: Unused, for the same reason.
+        :param state: For a recurrent policy, what the last call returned. ``None`` starts an episode.
+        :param episode_start: For a recurrent policy, True where the state is to be forgotten.
         :param deterministic: Take the policy's mode instead of a sample.
         :param action_masks: True where an action is allowed, as in sb3-contrib.
-        :return: The action, and ``state``.
+        :return: The action, and the next state. A batch of Dict or Tuple actions is an array with one for each env.
         """
         observations, masks, batched = self._read_query(observation, action_masks)
         if masks is None and self._trained_with_masks:
@@ -546,32 +564,46 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 "This model was trained with action masks, but predict() got none and may pick a forbidden action. "
                 "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy and MaskableEvalCallback."
             )
-        actions = self._choose(observations, masks, deterministic)
-        return (actions if batched else actions.squeeze(axis=0)), state
+        if self._remembers:
+            actions = self._choose(steps := self._recall(observations, state, episode_start), masks, deterministic)
+            state = as_state(steps.after)
+        else:
+            actions = self._choose(observations, masks, deterministic)
+        return (actions if batched else actions[0] if actions.dtype.hasobject else actions.squeeze(axis=0)), state
 
-    def action_distribution(self, observation: Any, action_masks: Any = None) -> th.distributions.Distribution:
+    def _recall(self, observations: Observations, state: Any, episode_start: Any = None) -> Any:
+        if not self._remembers:
+            return observations
+        shape = self._refresh(acting=True).memory_shape  # type: ignore[attr-defined]
+        return Sequences(observations, from_state(state, episode_start, count_rows(observations), *shape[1:]))
+
+    def action_distribution(
+        self, observation: Any, action_masks: Any = None, *, state: Any = None
+    ) -> th.distributions.Distribution:
         """π(·|observation), whose event is one whole action. Discrete choices count from 0, whatever the ``start``.
 
         It leaves out SoftDQN's ε and the clipping of Box actions. ``Dataset.collect`` and ``evaluate_offline`` use the
-        probability of what is really played.
+        probability of what is really played. ``state`` is as in ``predict``.
         """
         observations, masks, batched = self._read_query(observation, action_masks)
-        family, params = self._action_params(observations, masks)
+        family, params = self._action_params(self._recall(observations, state), masks)
         return as_distribution(
             family, self.action_space, th.tensor(params if batched else params[0], device=self.device)
         )
 
-    def action_probabilities(self, observation: Any, action_masks: Any = None) -> np.ndarray:
+    def action_probabilities(self, observation: Any, action_masks: Any = None, *, state: Any = None) -> np.ndarray:
         """π(·|observation) for Discrete actions: (n_actions,), or (n, n_actions) for a batch.
 
-        It leaves out SoftDQN's ε. ``Dataset.collect`` records the probability of what is really played.
+        Where SoftDQN lists a MultiDiscrete action's combinations, these are theirs, in C order. It leaves out SoftDQN's
+        ε. ``Dataset.collect`` records the probability of what is really played.
         """
-        if not isinstance(self.action_space, spaces.Discrete):
+        observations, masks, batched = self._read_query(observation, action_masks)
+        family, params = self._action_params(self._recall(observations, state), masks)
+        if not isinstance(family, Categorical):
             raise ValueError(
                 f"action_probabilities needs Discrete actions, got {self.action_space}; use action_distribution"
             )
-        observations, masks, batched = self._read_query(observation, action_masks)
-        probabilities = np.exp(log_softmax(self._action_params(observations, masks)[1].astype(np.float64)))
+        probabilities = np.exp(log_softmax(params.astype(np.float64)))
         return probabilities if batched else probabilities[0]
 
     @property
@@ -594,6 +626,9 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     def _read_query(self, observation: Any, action_masks: Any = None) -> tuple[Observations, np.ndarray | None, bool]:
         """What a caller passed as a batch of observations, its masks, and whether it was a batch."""
         space = self.observation_space
+        if type(space) is spaces.Dict and isinstance(observation, dict | tuple):
+            parts = unnested(observation, space.spaces)
+            observation = parts if parts.keys() == space.keys() else observation
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError(
                 "The observation is a tuple, which comes of mixing Gym API and VecEnv API: a Gymnasium env's reset() "
@@ -635,7 +670,15 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
 
     def _excluded_save_params(self) -> list[str]:
         parts = ["_assignments", "_blueprint", "_engine", "_normalizer", "_prior", "_random", "_stepper", "_warned"]
-        return [*super()._excluded_save_params(), "lr_schedule", "_scaling", "_symptoms", *parts]
+        return [
+            *super()._excluded_save_params(),
+            "lr_schedule",
+            "_mask_parts",
+            "_remembers",
+            "_scaling",
+            "_symptoms",
+            *parts,
+        ]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

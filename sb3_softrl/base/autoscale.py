@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from torch import nn
 
+from sb3_softrl.common.structures import has_box
 from sb3_softrl.engines.coordinates import Coordinates, Units
 from sb3_softrl.experience.statistics import Statistics, Steps
 from sb3_softrl.policies.layers import features_of, input_layers, last_layer
+from sb3_softrl.policies.product import family_of
 
 # Over this many steps the units are still being measured, and a new network is redrawn in them as they change.
 SETTLING_STEPS = 1000
@@ -64,11 +65,11 @@ class Autoscaler:
     def start(self) -> None:
         """For a new policy. Its actions are the one thing whose units are known before any step."""
         model, self._state.enabled = self._model, self.enabled
-        if self.enabled and self._action_layer() and _beyond_reach(model.action_space):
+        if self.enabled and self._action_layer() and _beyond_reach(box := family_of(model.action_space).box):
             self._state.active = self._state.actions_scaled = True
             _rewrite({}, self._layers())
             log_std = model.policy.log_std.detach()
-            half_range = log_std.new_tensor(_action_units(model.action_space)[1]).log()
+            half_range = log_std.new_tensor(_action_units(box)[1]).log()
             log_std += half_range if log_std.shape[-1] == len(half_range) else half_range.mean()
         self.vouch()
 
@@ -197,17 +198,21 @@ class Autoscaler:
         """The layer that gives the mean action in the env's units. A squashed policy has none."""
         policy = self._model.policy
         unsquashed = hasattr(policy, "log_std") and hasattr(policy, "action_net") and not policy.squash_output
-        return last_layer(policy.action_net) if unsquashed else []
+        return last_layer(policy.action_net) if unsquashed and has_box(self._model.action_space) else []
 
     def _value_layers(self) -> list[nn.Linear]:
         return [layer for network in self._model._value_networks() for layer in last_layer(network)]
 
     def _layers(self) -> dict[nn.Linear, Units]:
-        state = self._state
+        state, terms = self._state, self._model._value_terms
         inputs = {} if state.scales is None else self._input_layers()
-        outputs: dict[nn.Linear, Any] = dict.fromkeys(self._value_layers(), (state.value_shift, state.value_scale))
+        outputs: dict[nn.Linear, Any] = dict.fromkeys(
+            self._value_layers(), (state.value_shift / terms, state.value_scale / terms)
+        )
         if state.actions_scaled:
-            outputs |= dict.fromkeys(self._action_layer(), _action_units(self._model.action_space))
+            family = family_of(self._model.action_space)
+            (middle, half), logits = _action_units(family.box), np.zeros(family.n_logits)
+            outputs |= dict.fromkeys(self._action_layer(), (np.append(logits, middle), np.append(logits + 1, half)))
         layers = {}
         for layer in {**inputs, **outputs}:
             centre, scale = np.zeros(layer.in_features), np.ones(layer.in_features)
@@ -257,14 +262,14 @@ class Autoscaler:
         return Coordinates(self._layers(), norms, state.value_scale**-power)
 
 
-def _action_units(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+def _action_units(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The middle of each range and half its width; 0 and 1 where it has no width or no bounds."""
     low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
     bounded = (low < high) & (np.maximum(-low, high) < _NO_BOUND)
     return np.where(bounded, low / 2 + high / 2, 0), np.where(bounded, high / 2 - low / 2, 1)
 
 
-def _beyond_reach(space: spaces.Box) -> bool:
+def _beyond_reach(space: Any) -> bool:
     """Whether draws from a standard normal would be a poor start: nearly all clipped, or all in a speck of the box."""
     middle, half = _action_units(space)
     return bool(((half > _LARGE_FEATURE) | (half < 0.05) | (np.abs(middle) - half > 2)).any())

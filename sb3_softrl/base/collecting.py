@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_softrl.common.observations import as_batch, map_arrays
+from sb3_softrl.engines.sequences import Sequences
 from sb3_softrl.experience import rollout_buffers
 from sb3_softrl.experience.stepping import Stepper, check_finite, ended, is_absent, is_passive
 
@@ -20,6 +21,7 @@ class Record(NamedTuple):
     """What SB3's buffer has no place for."""
 
     masks: list[np.ndarray]
+    memories: list[np.ndarray]
     log_priors: list[Any]  # only where they cannot be computed afterwards
     terminations: list[tuple[int, int]]  # the step and the env
     idle: dict[int, np.ndarray]  # by step, the envs that were only reset
@@ -39,9 +41,9 @@ def collect_steps(
     """
     env, engine, n_rollout_steps = stepper.env, self._engine, rollout_buffer.buffer_size
     passive, absent, stock = is_passive(callback), is_absent(callback), rollout_buffers.is_stock(rollout_buffer)
-    lean = passive and stock
+    lean, recurrent = passive and stock, self._remembers
     # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
-    prior_per_step = self._prior.reads_observations and self._vec_normalize_env is not None
+    prior_per_step = self._prior.remembers or (self._prior.reads_observations and self._vec_normalize_env is not None)
     as_tensor = th.from_numpy if self.device.type == "cpu" else partial(th.as_tensor, device=self.device)
     all_rewards, unwritten = [], list[Any]()
     n_envs, masked = env.num_envs, stepper.masked or self.prior is not None
@@ -52,9 +54,10 @@ def collect_steps(
         last_obs, last_starts = self._last_obs, self._last_episode_starts
         if masked or not passive:
             action_masks = self._prior.allowed(last_obs, stepper.masks(), n_envs)
-        actions: Any = engine.act(last_obs, action_masks, self._random.train) if lean or self.use_sde else None
+        inputs = self._last_inputs() if recurrent else last_obs
+        actions: Any = engine.act(inputs, action_masks, self._random.train) if lean or self.use_sde else None
         if not lean:
-            actions, *estimates = engine.decide(last_obs, action_masks, self._random.train, actions)
+            actions, *estimates = engine.decide(inputs, action_masks, self._random.train, actions)
             obs_tensor = map_arrays(as_tensor, last_obs)
             values, log_probs = as_tensor(estimates[0][:, None]), as_tensor(estimates[1])
         if prior_per_step:
@@ -62,6 +65,13 @@ def collect_steps(
         clipped_actions = engine.family.to_env(actions)
         self.num_timesteps += n_envs
         new_obs, rewards, dones, infos = stepper.step(clipped_actions, passive)
+        if recurrent:
+            record.memories.append(inputs.memory)
+            self._last_memory = inputs.after
+        if stepper.idle is not None:  # That step was no part of the episode which follows.
+            for memory in (self._last_memory, self._prior_memory):
+                if memory is not None:
+                    memory[stepper.idle] = 0
 
         if not absent:
             callback.update_locals(locals())
@@ -79,7 +89,10 @@ def collect_steps(
                 record.terminations.append((n_steps, idx))
             elif terminal_obs is not None and self._bootstraps:
                 earned = earned.astype(np.result_type(earned, np.float32))  # a copy: the env's stay as they are
-                earned[idx] += self.gamma * engine.values(as_batch(terminal_obs))[0]
+                final = as_batch(terminal_obs)
+                earned[idx] += (
+                    self.gamma * engine.values(Sequences(final, inputs.after[[idx]]) if recurrent else final)[0]
+                )
         if lean:
             rollout_buffers.write_observations(rollout_buffer, last_obs)
             unwritten.append((actions, earned, last_starts))

@@ -8,7 +8,7 @@ from stable_baselines3.common.utils import explained_variance
 
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.estimators.importance import effective_sample_size
-from sb3_softrl.policies.distributions import Gaussian, log_tanh_slope
+from sb3_softrl.policies.distributions import log_tanh_slope
 
 
 class Change(NamedTuple):
@@ -29,7 +29,9 @@ def diagnose(batch: RolloutBatch, engine: PolicyEngine, losses: Sequence[Losses]
     family = engine.family
     effective = float(effective_sample_size(np.exp(change.log_ratios - change.log_ratios.max())))
     if family.squashed:  # Estimated from the actions, which is cheaper than the quadrature.
-        entropies = log_tanh_slope(batch.actions).sum(axis=1) - family.log_prob(batch.old_params, batch.actions)
+        entropies = log_tanh_slope(batch.actions[:, len(family.parts) :]).sum(axis=1) - family.log_prob(
+            batch.old_params, batch.actions
+        )
     else:
         entropies = family.entropy(batch.old_params)
     figures = {
@@ -40,6 +42,6 @@ def diagnose(batch: RolloutBatch, engine: PolicyEngine, losses: Sequence[Losses]
         "explained_variance": explained_variance(batch.old_values, batch.returns),
         **{name: sum(step[name] for step in losses) / len(losses) for name in (losses[0] if losses else ())},
     }
-    if isinstance(family, Gaussian):
-        figures["std"] = float(np.exp(family.split(batch.old_params)[1]).mean())
+    if family.box:
+        figures["std"] = float(np.exp(batch.old_params[:, -family.box.size :]).mean())
     return figures

@@ -11,6 +11,7 @@ from sb3_softrl.common.observations import select_rows
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.engines.interface import RolloutBatch
+from sb3_softrl.engines.sequences import Sequences
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import FORBIDDEN, Gaussian
 from sb3_softrl.policies.played import box_draws, box_log_likelihood
@@ -21,13 +22,23 @@ _SHORTEST_ROUND, _LONGEST_ROUND = 25, 250
 # After this many rounds without this gain, in nats a step, the rate is cut. The fit ends in place of one cut too many.
 _PATIENCE, _GAIN, _CUT, _CUTS = 5, 1e-4, 0.3, 2
 _PIECE = 4096
+# A recurrent policy reads a longer episode in stretches of this many steps, each from a blank memory.
+_LONGEST_SEQUENCE = 1000
 
 
 def imitate(model: Any, data: Dataset, fit: Fit, batch_size: int, learning_rate: float) -> None:
     """Leaves the weights with the best held-out likelihood, and an optimizer with no memory of the fit."""
-    training, held_out = _split(data)
+    starts, sizes = _units(data, model._remembers)
+    training, held_out = _split(data, starts, model._remembers)
     policy, rng = model.policy, model._random.train
-    round_size = min(max(len(training) // batch_size, _SHORTEST_ROUND), _LONGEST_ROUND)
+    round_size = min(max(int(sizes[training].sum()) // batch_size, _SHORTEST_ROUND), _LONGEST_ROUND)
+    count = max(round(batch_size / sizes[training].mean()), 1)
+    # The number of steps in some sequences depends on their actions, so dividing by it would be a bias.
+    divisor = round(min(count, len(training)) * sizes[training].mean())
+    held_out = [
+        _rows(starts[piece], sizes[piece])
+        for piece in np.array_split(held_out, min(-(-sizes[held_out].sum() // _PIECE), len(held_out)))
+    ]
     best, kept = _log_likelihood(model, data, held_out), copy.deepcopy(policy.state_dict())
     mark, waited, cuts = best, 0, 0
     policy.optimizer.state.clear()
@@ -37,10 +48,14 @@ def imitate(model: Any, data: Dataset, fit: Fit, batch_size: int, learning_rate:
             for group in policy.optimizer.param_groups:
                 group["lr"] = learning_rate * _CUT**cuts
             for _ in range(n_steps):
-                rows = (
-                    training if len(training) <= batch_size else training[rng.integers(len(training), size=batch_size)]
-                )
-                engine.descend(Surrogate(max_grad_norm=model.max_grad_norm), _batch(model, data, rows, rng))
+                if len(training) <= count:
+                    units = training
+                elif model._remembers:
+                    units = rng.choice(training, count, replace=False)
+                else:
+                    units = training[rng.integers(len(training), size=count)]
+                batch = _batch(model, data, _rows(starts[units], sizes[units]), rng)
+                engine.descend(Surrogate(divisor=divisor, max_grad_norm=model.max_grad_norm), batch)
             model._n_updates += n_steps
             if (score := _log_likelihood(model, data, held_out)) > best:
                 best, kept = score, copy.deepcopy(policy.state_dict())
@@ -58,21 +73,41 @@ def imitate(model: Any, data: Dataset, fit: Fit, batch_size: int, learning_rate:
         model.held_out_log_likelihood = best
 
 
-def _split(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+def _units(data: Dataset, sequences: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The first row and the length of each thing that is drawn whole: a step, or a sequence."""
+    if not sequences:
+        return np.arange(len(data)), np.ones(len(data), np.int64)
+    starts = np.flatnonzero(_times(data, np.arange(len(data))) % _LONGEST_SEQUENCE == 0)
+    return starts, np.diff(starts, append=len(data))
+
+
+def _times(data: Dataset, rows: np.ndarray) -> np.ndarray:
+    firsts = np.cumsum(data.episode_lengths) - data.episode_lengths
+    return rows - firsts[firsts.searchsorted(rows, side="right") - 1]
+
+
+def _rows(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+
+
+def _split(data: Dataset, starts: np.ndarray, sequences: bool) -> tuple[np.ndarray, Any]:
     """Whole episodes are held out if there are enough of them. It is the same split each time, also on resuming."""
-    if len(data) < 2:
-        raise ValueError("imitate holds some steps out, so it needs at least 2")
-    sizes = data.episode_lengths if data.n_episodes >= 2 / _HELD_OUT_SHARE else np.ones(len(data), np.int64)
-    rng = np.random.default_rng(0)
-    share = min(_HELD_OUT_SHARE, max(_MOST_HELD_OUT / len(data), 10 / len(sizes)))
-    held = np.repeat(rng.permutation(len(sizes)) < math.ceil(share * len(sizes)), sizes)
+    if len(starts) < 2:
+        raise ValueError(f"imitate holds some {'episodes' if sequences else 'steps'} out, so it needs at least 2")
+    by_episode = data.n_episodes >= 2 / _HELD_OUT_SHARE and not sequences
+    groups, rng = data.episode_lengths if by_episode else np.ones(len(starts), np.int64), np.random.default_rng(0)
+    share = min(_HELD_OUT_SHARE, max(_MOST_HELD_OUT / len(data), 10 / len(groups)))
+    held = np.repeat(rng.permutation(len(groups)) < math.ceil(share * len(groups)), groups)
     return np.flatnonzero(~held), rng.permutation(np.flatnonzero(held))[:_MOST_HELD_OUT]
 
 
 def _outputs(model: Any, data: Dataset, rows: np.ndarray) -> tuple[Any, Any, np.ndarray]:
-    observations = inputs_of(model, select_rows(data.observations, rows))
-    allowed = model._prior.allowed(observations, None if data.masks is None else data.masks[rows], len(rows))
-    return observations, allowed, model._engine.params(observations, allowed)
+    inputs = inputs_of(model, select_rows(data.observations, rows))
+    allowed = model._prior.allowed(inputs, None if data.masks is None else data.masks[rows], len(rows))
+    if model._remembers:
+        blank = np.broadcast_to(np.float32(0), (len(rows), *model._engine.memory_shape))
+        inputs = Sequences(inputs, blank, np.cumsum(1 + (_times(data, rows) % _LONGEST_SEQUENCE == 0)))
+    return inputs, allowed, model._engine.params(inputs, allowed)
 
 
 def _choices(model: Any, data: Dataset, rows: np.ndarray, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -86,15 +121,15 @@ def _choices(model: Any, data: Dataset, rows: np.ndarray, params: np.ndarray) ->
     return actions, log_probs
 
 
-def _log_likelihood(model: Any, data: Dataset, rows: np.ndarray) -> float:
+def _log_likelihood(model: Any, data: Dataset, pieces: list[np.ndarray]) -> float:
     total, family = 0.0, model._refresh().family
-    for piece in np.array_split(rows, -(-len(rows) // _PIECE)):
+    for piece in pieces:
         params = _outputs(model, data, piece)[2]
         if isinstance(family, Gaussian):
             total += box_log_likelihood(family, params, data.actions[piece]).sum()
         else:
             total += _choices(model, data, piece, params)[1].sum(dtype=np.float64)
-    return float(total) / len(rows)
+    return float(total) / sum(map(len, pieces))
 
 
 def _batch(model: Any, data: Dataset, rows: np.ndarray, rng: np.random.Generator) -> RolloutBatch:

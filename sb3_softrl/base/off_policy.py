@@ -3,8 +3,8 @@
 import copy
 import math
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
@@ -29,22 +29,24 @@ from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer, train_frequency
 from sb3_softrl.common.atomic import open_for_saving
-from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, select_rows
+from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import QEngine, checked
 from sb3_softrl.engines.selection import q_engine
-from sb3_softrl.estimators.soft_maximum import soft_logits, soft_maximum
 from sb3_softrl.experience import replay
 from sb3_softrl.experience.logged import require_dataset
+from sb3_softrl.experience.priorities import Priorities
 from sb3_softrl.experience.replay import ReplayBatch, Transitions
 from sb3_softrl.experience.replay_masks import keep_masks, plain_class, write_masks
 from sb3_softrl.experience.rollout_buffers import widen_actions
 from sb3_softrl.experience.stepping import ended, is_absent, is_passive
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family, log_softmax
+from sb3_softrl.policies.distributions import FORBIDDEN, Family
+from sb3_softrl.policies.dueling import make_dueling
 from sb3_softrl.policies.masks import mask_source
 from sb3_softrl.policies.outputs import QOutputs
 from sb3_softrl.policies.priors import PriorArgument
+from sb3_softrl.policies.q_actions import QActions
 from sb3_softrl.storage.archive import PathOrFile
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
@@ -58,11 +60,15 @@ _MEASURING_INTERVAL = 2048
 
 
 class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
-    """Fits Q for Discrete actions to :meth:`loss` on a replay buffer, and acts by ``π = prior·exp((Q − V)/τ)``.
+    """Fits Q for discrete actions to :meth:`loss` on a replay buffer, and acts by ``π = prior·exp((Q − V)/τ)``.
 
     The arguments are DQN's for the buffer, the target network and the optimizer, with SoftDQN's defaults, and these:
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
+    :param double_q: In the targets, take π from the online network, and only Q from the target network.
+    :param prioritized_replay: Replay a step more often the larger its last error was.
+    :param prioritized_replay_alpha: A step's priority is its error to this power.
+    :param prioritized_replay_beta: The power of the importance weights at the start. It rises to 1 by the end.
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
@@ -74,7 +80,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    _action_spaces: ClassVar[tuple[type, ...]] = (spaces.Discrete,)
+    _action_spaces: ClassVar[tuple[type, ...]] = (spaces.Discrete, spaces.MultiDiscrete)
     _default_rate = 2e-3
     _value_span = 100.0
     # Whether the loss depends on the env's rewards.
@@ -82,10 +88,14 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     _rules = SoftAlgorithm._rules | {
         "batch_size": integer(1),
         "buffer_size": integer(1),
+        "double_q": flag,
         "gradient_steps": integer(-1),
         "learning_starts": integer(0),
         "max_grad_norm": GRADIENT_NORM,
         "optimize_memory_usage": flag,
+        "prioritized_replay": flag,
+        "prioritized_replay_alpha": FRACTION,
+        "prioritized_replay_beta": FRACTION,
         "target_update_interval": integer(1),
         "tau": FRACTION,
         "train_freq": train_frequency,
@@ -100,6 +110,11 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     train_freq: Any
     target_update_interval: int
     max_grad_norm: float
+    double_q: bool
+    prioritized_replay: bool
+    prioritized_replay_alpha: float
+    prioritized_replay_beta: float
+    _priorities: Priorities | None = None
     # Whether steps of an env time the target network. Otherwise the gradient steps of `train` do.
     _collecting = False
     _unwatched = False
@@ -124,6 +139,10 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         optimize_memory_usage: bool = False,
         target_update_interval: int = 500,
         max_grad_norm: float = 10.0,
+        double_q: bool = False,
+        prioritized_replay: bool = False,
+        prioritized_replay_alpha: float = 0.6,
+        prioritized_replay_beta: float = 0.4,
         temperature: Schedulable = 0.3,
         prior: PriorArgument = None,
         engine: str = "auto",
@@ -154,7 +173,14 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             prior=prior,
             engine=engine,
             autoscale=autoscale,
-            settings={"target_update_interval": target_update_interval, "max_grad_norm": max_grad_norm},
+            settings={
+                "target_update_interval": target_update_interval,
+                "max_grad_norm": max_grad_norm,
+                "double_q": double_q,
+                "prioritized_replay": prioritized_replay,
+                "prioritized_replay_alpha": prioritized_replay_alpha,
+                "prioritized_replay_beta": prioritized_replay_beta,
+            },
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             policy_kwargs=policy_kwargs,
@@ -201,8 +227,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             n_steps = min(
                 block, gradient_steps - done, block if self._collecting else interval - self._n_calls % interval
             )
-            data = self._sample(size := batch_size * n_steps)
-            loss += self._descend(data, self._targets(data, size), batch_size)[0]
+            loss += self._replay(batch_size * n_steps, batch_size)
             done += n_steps
             if not self._collecting:
                 self._n_calls += n_steps
@@ -236,9 +261,39 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     def _update_target(self, rate: float) -> None:
         self._engine.update_target(rate)
 
-    def _sample(self, size: int) -> Transitions:
+    def _replay(self, size: int, batch_size: int) -> float:
+        """Draw ``size`` steps, and take a gradient step on each ``batch_size`` of them. Returns the summed loss."""
+        if not self.prioritized_replay:
+            data = self._sample(size)
+            return self._descend(data, self._targets(data, size), batch_size)[0]
+        if self._priorities is None or not self._priorities.serves(self.replay_buffer):
+            self._check_priorities(plain_class(self.replay_buffer), self.replay_buffer.optimize_memory_usage)
+            self._priorities = Priorities(self.replay_buffer)
+        beta = 1 - (1 - self.prioritized_replay_beta) * self._current_progress_remaining
+        rows, weights = self._priorities.draw(size, beta, self._random.train)
+        data = self._sample(size, rows)
+        weighted = data._replace(weights=weights if data.weights is None else weights * data.weights)
+        loss, errors = self._descend(weighted, self._targets(data, size), batch_size)
+        errors = errors if data.weights is None else errors * data.weights
+        self._priorities.update(rows, errors, self.prioritized_replay_alpha)
+        return loss
+
+    def _sample(self, size: int, rows: np.ndarray | None = None) -> Transitions:
+        """Steps whose actions are columns of Q."""
         normalizer, rng = normalizer_of(self) if self._offline_interval else self._vec_normalize_env, self._random.train
-        return replay.sample(self.replay_buffer, size, self.n_steps, self.gamma, normalizer, rng)
+        data = replay.sample(self.replay_buffer, size, self.n_steps, self.gamma, normalizer, rng, rows)
+        return data if data.actions.ndim == 1 else data._replace(actions=self._layout.columns(data.actions))
+
+    @cached_property
+    def _layout(self) -> QActions:
+        return QActions(self.action_space)
+
+    def _log_prior(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray | None:
+        """For each column of Q. Masks, and most priors, go by the components of an action."""
+        log_prior = self._prior.log_probs(observations, masks)
+        if log_prior is None or self._layout.joint is None or len(self._prior.parts) == 1:
+            return log_prior
+        return self._layout.joint.spread(log_prior)
 
     @property
     def _network_temperature(self) -> float:
@@ -247,9 +302,22 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _targets(self, data: Transitions, size: int) -> np.ndarray:
         """``y = r + γ·V(s')``, from the target network."""
-        log_prior = self._prior.log_probs(data.next_observations, data.next_masks)
-        values = self._engine.target_values(data.next_observations, self._network_temperature, log_prior)
+        log_prior = self._log_prior(data.next_observations, data.next_masks)
+        if self.double_q or self._layout.factored:
+            values = self._bootstrap(data.next_observations, log_prior)[2]
+        else:
+            values = self._engine.target_values(data.next_observations, self._network_temperature, log_prior)
         return (data.rewards + data.discounts * values).astype(np.float32, copy=False)
+
+    def _bootstrap(self, observations: Observations, log_prior: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        """The target network's Q, the Q that gives π, and ``V = E_π[Q_target − τ·log(π/prior)]``."""
+        layout, temperature = self._layout, self._network_temperature
+        q = self._engine.q_values(observations, target=True)
+        if not self.double_q:
+            return q, q, layout.values(q, temperature, log_prior)
+        online = self._engine.q_values(observations)  # For its π, τ·log(π/prior) = Q_online − V_online.
+        gap = np.einsum("ij,ij->i", layout.policy(online, temperature, log_prior), q - online)
+        return q, online, layout.values(online, temperature, log_prior) + gap
 
     def _descend(self, data: Transitions, targets: np.ndarray, batch_size: int) -> tuple[float, np.ndarray]:
         """A gradient step on each ``batch_size`` rows. Returns the summed loss, and each row's ``Q(s, a) − target``."""
@@ -277,11 +345,11 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
         def loss(q_of: Callable[[Observations], th.Tensor]) -> th.Tensor:
             def outputs(observations: Observations, masks: np.ndarray | None) -> tuple[th.Tensor, th.Tensor | None]:
-                log_prior = self._prior.log_probs(observations, None if masks is None else masks[kept])
+                log_prior = self._log_prior(observations, None if masks is None else masks[kept])
                 return q_of(observations), None if log_prior is None else engine.tensor(log_prior)
 
             sources = partial(outputs, here, data.masks), partial(outputs, there, data.next_masks)
-            now = QOutputs(*sources, batch.actions, self._network_temperature)
+            now = QOutputs(*sources, batch.actions, self._network_temperature, self._layout.parts)
             total = checked(
                 self.loss(now, batch), len(kept), None if weights is None else engine.tensor(weights[usable])
             )
@@ -313,7 +381,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         q, log_prior = self._recent_states(_FEW_STEPS)
         logits = self._logits(q, log_prior)
         entropy, initial = (float(self._family.entropy(one).mean()) for one in (logits, self._logits(0 * q, log_prior)))
-        pull = 0.0 if log_prior is None else np.exp(log_softmax(logits)) * np.maximum(log_prior, FORBIDDEN)
+        pull = 0.0 if log_prior is None else self._layout.policy(logits, 1, None) * np.maximum(log_prior, FORBIDDEN)
         bonus = self.current_temperature * (entropy + float(np.sum(pull)) / len(q))
         return Exploration(bonus, None if getattr(self, "exploration_rate", 0) else entropy, initial)
 
@@ -329,7 +397,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_family", "_last_masks", "_recent", "_unlogged_steps", "_untrained_steps"]
-        passing += ["_collecting", "_offline_interval", "_unwatched"]
+        passing += ["_collecting", "_offline_interval", "_unwatched", "_layout", "_priorities"]
         return [*super()._excluded_save_params(), *passing]
 
     def _size_limits(self) -> dict[str, int]:
@@ -348,12 +416,41 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             raise ValueError(f"train_freq={pair} needs a single env, got {self.n_envs}; give it in steps")
         if self.optimize_memory_usage and isinstance(self.observation_space, spaces.Dict):
             raise ValueError("optimize_memory_usage=True does not work with Dict observations")
+        if self.prioritized_replay:
+            self._check_priorities(self.replay_buffer_class or ReplayBuffer, self.optimize_memory_usage)
         normalizer = self._vec_normalize_env
         if normalizer is not None and _shapes(normalizer.observation_space) != _shapes(self.observation_space):
             raise ValueError(
                 "The replay buffer keeps observations as VecNormalize receives them, so no wrapper outside it may "
                 "change their shape. Put VecNormalize outermost, after VecFrameStack or VecTransposeImage."
             )
+
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
+        if policy_name.endswith("LstmPolicy") and policy_name not in self.policy_aliases:
+            raise ValueError(
+                f"{type(self).__name__} replays single steps, so it has no {policy_name}. Use KLPPO, TRPO, SoftPG or "
+                "REINFORCE, or stack frames with VecFrameStack."
+            )
+        return super()._get_policy_from_name(policy_name)
+
+    def _check_priorities(self, buffer_class: type, compact: bool) -> None:
+        if buffer_class not in (ReplayBuffer, DictReplayBuffer) or compact:
+            other = "optimize_memory_usage=True" if compact else f"replay_buffer_class={buffer_class.__name__}"
+            raise ValueError(f"prioritized_replay=True draws from SB3's plain buffers: leave out either it or {other}")
+
+    def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.action_space, spaces.Box):
+            return super()._build_policy(policy_class, policy_kwargs)
+        others = {name: value for name, value in policy_kwargs.items() if name != "dueling"}
+        both = network_space(self.observation_space), spaces.Discrete(self._layout.width)
+        policy = policy_class(*both, self.lr_schedule, **others)
+        if flag("dueling", policy_kwargs.get("dueling", False)):
+            make_dueling(policy, self.lr_schedule(1))
+        return policy
+
+    def _prior_parts(self, model: Any) -> Sequence[slice]:
+        both_joint = self._layout.joint is not None and getattr(getattr(model, "_layout", None), "joint", None)
+        return self._layout.parts if both_joint else super()._prior_parts(model)
 
     def _build_buffer(self) -> None:
         stock = DictReplayBuffer if isinstance(self.observation_space, spaces.Dict) else ReplayBuffer
@@ -392,7 +489,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
                 f"The number of environments used is greater than target_update_interval ({self.n_envs} against "
                 f"{self.target_update_interval}), so the target network is updated every {self.n_envs} steps."
             )
-        self._family: Family = discrete_family(self.action_space)
+        self._family: Family = self._layout.family
         return q_engine(self.policy, self.observation_space, self.engine)
 
     def _run_networks(self, observations: Any) -> Any:
@@ -400,6 +497,10 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _value_networks(self) -> list[th.nn.Module]:
         return [self.q_net]
+
+    @property
+    def _value_terms(self) -> int:
+        return 1 if isinstance(self.action_space, spaces.Box) else len(self._layout.parts)
 
     @property
     def q_net(self) -> QNetwork:
@@ -477,7 +578,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         :param progress_bar: Show one. By default a terminal does.
         """
         data = require_dataset("dataset", dataset)
-        if not isinstance(self.action_space, spaces.Discrete):
+        if isinstance(self.action_space, spaces.Box):
             raise TypeError(
                 f"{type(self).__name__} takes no prior, so nothing would hold it to the logged actions. For Box "
                 "actions, use KLPPO's imitate."
@@ -600,7 +701,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        log_prior = self._prior.log_probs(self._last_obs, self._last_masks)
+        log_prior = self._log_prior(self._last_obs, self._last_masks)
         rng = self._random.train
         if self.num_timesteps < learning_starts:
             actions = self._any_allowed(log_prior, n_envs, rng)
@@ -610,46 +711,52 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             self._untrained_steps += 1
             self._unlogged_steps += 1
             actions = self._explore(q, log_prior, rng)
-        return self._family.to_env(actions), actions
+        joint = self._layout.joint
+        return self._family.to_env(actions), actions if joint is None else joint.codes[actions]
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
         if deterministic:
             return super()._choose(observations, masks, deterministic)
-        q, log_prior = self._refresh(acting=True).q_values(observations), self._prior.log_probs(observations, masks)
+        q, log_prior = self._refresh(acting=True).q_values(observations), self._log_prior(observations, masks)
         return self._family.to_env(self._explore(q, log_prior, self._random.predict))
 
     def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
         """Sample π."""
-        if (temperature := self._network_temperature) > 0:
+        if (temperature := self._network_temperature) > 0 and not self._layout.factored:
             return self._engine.sample(q if log_prior is None else q + temperature * log_prior, temperature, rng)
         return self._family.sample(self._logits(q, log_prior), rng)
 
     def _any_allowed(self, log_prior: np.ndarray | None, n_rows: int, rng: np.random.Generator) -> np.ndarray:
-        draws = rng.random((n_rows, self.action_space.n))
-        return (draws if log_prior is None else np.where(log_prior > -np.inf, draws, -1)).argmax(axis=1)
+        draws = rng.random((n_rows, self._layout.width))
+        return self._family.mode(draws if log_prior is None else np.where(log_prior > -np.inf, draws, -1))
 
     def _logits(self, q: np.ndarray, log_prior: np.ndarray | None) -> np.ndarray:
         """``log π`` up to a constant."""
-        return np.maximum(soft_logits(q.astype(np.float64), self._network_temperature, log_prior), FORBIDDEN).astype(
-            np.float32
-        )
+        return np.maximum(
+            self._layout.logits(q.astype(np.float64), self._network_temperature, log_prior), FORBIDDEN
+        ).astype(np.float32)
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
         q = self._refresh(acting=True).q_values(observations)
-        return self._family, self._logits(q, self._prior.log_probs(observations, masks))
+        return self._family, self._logits(q, self._log_prior(observations, masks))
 
     def q_values(self, observation: Any, action_masks: Any = None) -> np.ndarray:
-        """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``."""
+        """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``.
+
+        A MultiDiscrete action's combinations are in C order. Over 1,024 of them, Q is a sum of one term for each
+        component, and these are the terms, laid out like a mask.
+        """
         observations, masks, batched = self._read_query(observation, action_masks)
         q = self._refresh(acting=True).q_values(observations)
-        q = q if masks is None else np.where(masks, q, -np.inf)
+        if masks is not None:
+            q = np.where(masks if self._layout.joint is None else self._layout.joint.spread(~masks) == 0, q, -np.inf)
         return q if batched else q[0]
 
     def soft_value(self, observation: Any, action_masks: Any = None) -> np.ndarray:
         """``V = τ·log Σₐ prior·exp(Q/τ)``: a scalar, or (n,) for a batch."""
         observations, masks, batched = self._read_query(observation, action_masks)
         q = self._refresh(acting=True).q_values(observations)
-        values = soft_maximum(q, self._network_temperature, self._prior.log_probs(observations, masks))
+        values = self._layout.values(q, self._network_temperature, self._log_prior(observations, masks))
         return values if batched else values[0]
 
 

@@ -1,6 +1,5 @@
 """Q-learning from a dataset alone."""
 
-import math
 import warnings
 from typing import Any
 
@@ -12,11 +11,10 @@ from sb3_softrl.base.fitting import Fit, inputs_of
 from sb3_softrl.common.errors import LearningWarning, require_finite
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.datasets.members import codes_of
-from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
+from sb3_softrl.datasets.members import codes_of, columns_of
 from sb3_softrl.experience.logged import as_buffer
 from sb3_softrl.policies.layers import last_layer
-from sb3_softrl.policies.priors import ModelPrior
+from sb3_softrl.policies.priors import ModelPrior, Prior
 
 # Each update of the target network carries the rewards one step further, so a fit has at least this many.
 _FEWEST_BACKUPS = 200
@@ -39,16 +37,18 @@ def hold_to_logs(model: Any, data: Dataset) -> None:
     rows = np.arange(0, len(data), 1 if exact else max(len(data) // _CHECKED_STEPS // 4, 1))
     gaps = []
     for piece in np.array_split(rows, -(-len(rows) // _CHECKED_STEPS)):
-        log_prior = _log_prior(model, data, piece)[1]
-        taken = np.take_along_axis(log_prior, codes_of(model.action_space, data.actions[piece]), axis=1)[:, 0]
-        gaps.append(np.exp(taken - log_prior.max(axis=1)))
+        log_prior = model._prior.log_probs(*_states(model, data, piece))
+        if len(model._prior.parts) == 1:
+            columns = model._layout.columns(codes_of(model.action_space, data.actions[piece]))[:, None]
+        else:
+            columns = columns_of(model.action_space, data.actions[piece])
+        gaps.append(np.exp(np.take_along_axis(model._prior.gaps(log_prior), columns, axis=1).min(axis=1)))
     lowest = np.concatenate(gaps).min() / 2 if exact else np.quantile(np.concatenate(gaps), _RARE)
     model._prior_cutoff = model._prior.cutoff = min(float(lowest), _HIGHEST_CUTOFF)
 
 
-def _log_prior(model: Any, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
-    observations = inputs_of(model, select_rows(data.observations, rows))
-    return observations, model._prior.log_probs(observations, None if data.masks is None else data.masks[rows])
+def _states(model: Any, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
+    return inputs_of(model, select_rows(data.observations, rows)), None if data.masks is None else data.masks[rows]
 
 
 def learn_offline(model: Any, data: Dataset, fit: Fit, regresses: bool) -> None:
@@ -75,31 +75,34 @@ def _fit_level(model: Any) -> None:
     maximum turns noise into a higher level, and with no new steps to correct it that can go on without bound.
     """
     steps = model._sample(_LEVEL_STEPS)
-    q = model._engine.q_values(steps.observations)[np.arange(_LEVEL_STEPS), steps.actions[:_LEVEL_STEPS]]
+    q = model._layout.taken(model._engine.q_values(steps.observations), steps.actions[:_LEVEL_STEPS])
     require_finite("mean error", error := float((model._targets(steps, _LEVEL_STEPS) - q).mean()))
     for layer in last_layer(model.q_net):
-        layer.bias.add_(error)
+        layer.bias.add_(error / model._value_terms)
 
 
 def check_result(model: Any, data: Dataset) -> None:
     """Warn of the two signs that Q has been trusted where no step speaks for it."""
-    observations, log_prior = _log_prior(model, data, np.random.default_rng(0).integers(len(data), size=_CHECKED_STEPS))
+    observations, masks = _states(model, data, np.random.default_rng(0).integers(len(data), size=_CHECKED_STEPS))
+    layout, log_prior = model._layout, model._log_prior(observations, masks)
     q, temperature = model._refresh().q_values(observations).astype(np.float64), model._network_temperature
     advice = (
         "Raise the temperature"
         if isinstance(model._prior, ModelPrior)
         else "Pass as prior a model that has imitated it"
     )
-    unlogged = np.bincount(codes_of(model.action_space, data.actions)[:, 0], minlength=q.shape[1]) == 0
-    if (share := soft_policy(q, temperature, log_prior)[:, unlogged].sum(axis=1).mean()) > 0.01:
+    unlogged = (
+        np.bincount(layout.columns(codes_of(model.action_space, data.actions)).ravel(), minlength=q.shape[1]) == 0
+    )
+    if (share := layout.policy(q, temperature, log_prior)[:, unlogged].sum(axis=1).clip(max=1).mean()) > 0.01:
         message = f"{share:.0%} of the policy's actions are ones that the dataset never has. {advice}."
         warnings.warn(message, LearningWarning, stacklevel=3)
     rewards: Any = data.rewards
     horizon = 1 / (1 - model.gamma) if model.gamma < 1 else data.episode_lengths.max()
-    most = (max(rewards.max(), 0) + temperature * math.log(q.shape[1])) * horizon + 0.1 * np.abs(
-        rewards
-    ).mean() * horizon
-    if (value := soft_maximum(q, temperature, log_prior).mean()) > most > 0:
+    most = (
+        max(rewards.max(), 0) + temperature * Prior(layout.parts).max_entropy(model.action_space)
+    ) * horizon + 0.1 * np.abs(rewards).mean() * horizon
+    if (value := layout.values(q, temperature, log_prior).mean()) > most > 0:
         message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to. {advice}, "
         message += "take more gradient_steps, or lower gamma."
         warnings.warn(message, LearningWarning, stacklevel=3)

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.recurrent import policies as recurrent
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import DiagGaussianDistribution, SquashedDiagGaussianDistribution
@@ -28,11 +30,13 @@ from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
-from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, select_rows
+from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
+from sb3_softrl.common.structures import has_box, is_composite
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.engines.selection import policy_engine
+from sb3_softrl.engines.sequences import Sequences, observations_in, order_of, recalled
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.experience import rollout_buffers
 from sb3_softrl.experience.logged import require_dataset
@@ -44,6 +48,8 @@ from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
 from sb3_softrl.policies.outputs import PolicyOutputs
 from sb3_softrl.policies.priors import PriorArgument
+from sb3_softrl.policies.product import Product
+from sb3_softrl.policies.product_head import give_product_head, output_space
 from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
@@ -67,8 +73,11 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         "MlpPolicy": ActorCriticPolicy,
         "CnnPolicy": ActorCriticCnnPolicy,
         "MultiInputPolicy": MultiInputActorCriticPolicy,
+        "MlpLstmPolicy": recurrent.RecurrentActorCriticPolicy,
+        "CnnLstmPolicy": recurrent.RecurrentActorCriticCnnPolicy,
+        "MultiInputLstmPolicy": recurrent.RecurrentMultiInputActorCriticPolicy,
     }
-    _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict, spaces.Tuple)
     _value_span = 5.0
     _rules = SoftAlgorithm._rules | {
         "batch_size": integer(1),
@@ -94,6 +103,9 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     batch_size: int | None = None
     n_epochs = 1
     normalize_advantage = False
+    # What a recurrent policy, and a recurrent prior, hold after each env's last step.
+    _last_memory: np.ndarray | None = None
+    _prior_memory: np.ndarray | None = None
 
     def __init__(
         self,
@@ -190,7 +202,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         super()._check_combinations()
         if (type(self).loss, type(self).train) == (SoftOnPolicyAlgorithm.loss, SoftOnPolicyAlgorithm.train):
             raise TypeError(f"{type(self).__name__} must define loss(self, now, batch)")
-        soft = isinstance(self.action_space, spaces.Box) and ever_positive(self.temperature)
+        soft = has_box(self.action_space) and ever_positive(self.temperature)
         if soft and self.use_sde:
             raise ValueError(
                 f"use_sde=True needs temperature=0, got temperature={self.temperature!r}: gSDE's noise is correlated "
@@ -206,7 +218,13 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
         if "use_sde" in policy_kwargs:
             raise ValueError(f"Pass use_sde to {type(self).__name__} itself, not in policy_kwargs")
-        policy = super()._build_policy(policy_class, {"use_sde": self.use_sde, **policy_kwargs})
+        policy_kwargs = {"use_sde": self.use_sde, **policy_kwargs}
+        if is_composite(self.action_space):
+            family = Product(self.action_space, bool(self._squashed))
+            both = network_space(self.observation_space), output_space(family)
+            give_product_head(policy := policy_class(*both, self.lr_schedule, **policy_kwargs), family)
+        else:
+            policy = super()._build_policy(policy_class, policy_kwargs)
         if self._squashed and isinstance(getattr(policy, "action_dist", None), DiagGaussianDistribution):
             if type(policy.action_dist) is DiagGaussianDistribution:
                 policy.action_dist = SquashedDiagGaussianDistribution(policy.action_dist.action_dim)
@@ -222,13 +240,22 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         stock = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
         self.rollout_buffer_class = kind = self.rollout_buffer_class or stock
         settings = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
-        self.rollout_buffer = kind(self.n_steps, space, self.action_space, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
+        actions = Product(self.action_space, False).flat_space if is_composite(self.action_space) else self.action_space
+        self.rollout_buffer = kind(self.n_steps, space, actions, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
 
     def _build_engine(self) -> PolicyEngine:
-        return policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
+        engine = policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
+        self._remembers = engine.memory_shape is not None
+        return engine
 
     def _run_networks(self, observations: Any) -> Any:
-        return self.policy(observations, deterministic=True)
+        if not isinstance(self.policy, recurrent.RecurrentActorCriticPolicy):
+            return self.policy(observations, deterministic=True)
+        (layers, _, size), n_rows = self.policy.lstm_hidden_state_shape, count_rows(observations)
+        blank = (th.zeros(layers, n_rows, size, device=self.device),) * 2
+        return self.policy(
+            observations, RNNStates(blank, blank), th.zeros(n_rows, device=self.device), deterministic=True
+        )
 
     def _value_networks(self) -> list[th.nn.Module]:
         return [self.policy.value_net]
@@ -250,17 +277,27 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
 
     # Acting.
 
+    def _allowed(self, inputs: Observations, masks: np.ndarray | None) -> np.ndarray | None:
+        if self.prior is None:
+            return masks
+        return self._prior.allowed(observations_in(inputs), masks, count_rows(inputs))
+
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
         engine = self._refresh(acting=True)
-        allowed = self._prior.allowed(observations, masks, count_rows(observations))
-        return engine.family, engine.params(observations, allowed)
+        return engine.family, engine.params(observations, self._allowed(observations, masks))
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        engine, allowed = self._refresh(acting=True), self._allowed(observations, masks)
         if deterministic:
-            return super()._choose(observations, masks, deterministic)
-        engine = self._refresh(acting=True)
-        allowed = self._prior.allowed(observations, masks, count_rows(observations))
+            return engine.family.to_env(engine.family.mode(engine.params(observations, allowed)))
         return engine.family.to_env(engine.act(observations, allowed, self._random.predict))
+
+    def _last_inputs(self) -> Any:
+        """The envs' present observations, with a recurrent policy's memory."""
+        if not self._remembers:
+            return self._last_obs
+        starts: Any = self._last_episode_starts
+        return Sequences(self._last_obs, recalled(self._last_memory, starts, self._engine.memory_shape))
 
     # Learning.
 
@@ -331,6 +368,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         :param progress_bar: Show one. By default a terminal does.
         """
         data = require_dataset("dataset", dataset)
+        if is_composite(self.action_space):
+            raise TypeError(f"A Dataset cannot hold the actions of {self.action_space}, so there are none to imitate")
         batch_size, rate = integer(1)("batch_size", batch_size), POSITIVE("learning_rate", learning_rate)
         with fitting(self, data, data.rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
             imitate(self, data, fit, batch_size, rate)
@@ -368,11 +407,16 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         finally:
             self._diagnose = True
             altered = self._squashed or (self.last_rollout is not None and self.last_rollout.masks is not None)
-            if altered and self.rollout_buffer.generator_ready and not sampled and self._has_own("train"):
+            if (
+                (altered or self._remembers)
+                and self.rollout_buffer.generator_ready
+                and not sampled
+                and self._has_own("train")
+            ):
                 self._warn_once(
-                    f"{type(self).__name__}.train samples SB3's rollout buffer, which has no masks and holds actions "
-                    "before they are squashed, so policy.evaluate_actions gives wrong log-probabilities for them. "
-                    "Define loss(self, now, batch) in place of train."
+                    f"{type(self).__name__}.train samples SB3's rollout buffer, which has no masks and no memory, and "
+                    "holds actions before they are squashed, so policy.evaluate_actions gives wrong log-probabilities "
+                    "for them. Define loss(self, now, batch) in place of train."
                 )
 
     def collect_rollouts(
@@ -386,8 +430,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         callback.on_rollout_start()
         if not self._undisturbed(passive):
             self._refresh()
-        record = Record([], [], [], {})
-        simple = passive and stepper.is_plain and not (stepper.masked or self.use_sde or is_complete)
+        record = Record([], [], [], [], {})
+        simple = passive and stepper.is_plain and not (stepper.masked or self.use_sde or self._remembers or is_complete)
         if simple and self.prior is None and type(rollout_buffer) is RolloutBuffer:
             callback.update_locals({**locals(), "action_masks": None})
             listener = None if is_absent(callback) else callback
@@ -396,15 +440,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             rewards = collect_steps(self, stepper, rollout_buffer, callback, is_complete, record)
         if rewards is None:
             return False
-        masks = np.array(record.masks) if record.masks else None
-        rollout = self._finish_rollout(rollout_buffer, rewards, masks, record.log_priors, self._last_episode_starts)
+        rollout = self._finish_rollout(rollout_buffer, rewards, record)
         for step in record.terminations:
             rollout.terminated[step] = True
         if record.idle:  # Each comes before its episode's first step, so nothing of it flows into another's return.
             idle = np.zeros_like(rollout.terminated)
             idle[list(record.idle)] = list(record.idle.values())
             rollout, rollout_buffer.rewards[idle] = rollout._replace(idle=idle), 0
-        last_values = self._engine.values(self._last_obs)
+        last_values = self._engine.values(self._last_inputs())
         self._estimate_advantages(rollout, rollout_buffer, last_values)
         self.last_rollout = rollout
         if not passive:
@@ -430,30 +473,39 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         rollout_buffers.widen_actions(buffer)
         return None
 
-    def _finish_rollout(
-        self, buffer: RolloutBuffer, rewards: np.ndarray, masks: Any, log_priors: list[Any], dones: np.ndarray
-    ) -> Rollout:
+    def _finish_rollout(self, buffer: RolloutBuffer, rewards: np.ndarray, record: Record) -> Rollout:
         """Evaluate all the steps at once, and add ``−τ·log(π/prior)`` to the buffer's rewards."""
         family, shape, temperature = self._engine.family, buffer.rewards.shape, self.current_temperature
         observations = in_shape_of(self.observation_space, buffer.observations)
         actions = family.from_buffer(flatten(buffer.actions))
-        allowed = None if masks is None else flatten(masks)
-        params, values = self._engine.evaluate(observations, allowed)
+        masks, memory = (np.array(steps) if steps else None for steps in (record.masks, record.memories))
+        allowed, log_priors = None if masks is None else flatten(masks), record.log_priors
+        inputs = observations if memory is None else Sequences(observations, flatten(memory), flatten(order_of(memory)))
+        params, values = self._engine.evaluate(inputs, allowed)
         log_probs = self._engine.log_probs(params, actions)
         if rollout_buffers.is_stock(buffer):
             buffer.values[:], buffer.log_probs[:] = values.reshape(shape), log_probs.reshape(shape)
         if temperature > 0:
-            if not family.parts and not family.squashed:
+            if family.box and not family.squashed:
                 raise ValueError(f"temperature={temperature} needs a tanh-squashed policy, and model.policy is not one")
             log_prior = (
                 np.ravel(log_priors) if log_priors else self._prior.log_density(family, observations, allowed, actions)
             )
             buffer.rewards -= temperature * (log_probs - log_prior).reshape(shape)
         self.logger.record("train/temperature", temperature)
-        ends = np.concatenate([buffer.episode_starts[1:], dones[None]]) > 0
+        ends = np.concatenate([buffer.episode_starts[1:], np.asarray(self._last_episode_starts)[None]]) > 0
         observations, actions, params = (unflatten(rows, shape[1]) for rows in (observations, actions, params))
         return Rollout(
-            observations, actions, masks, rewards, buffer.episode_starts, ends, np.zeros(shape, bool), None, params
+            observations,
+            actions,
+            masks,
+            rewards,
+            buffer.episode_starts,
+            ends,
+            np.zeros(shape, bool),
+            None,
+            params,
+            memory,
         )
 
     def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:

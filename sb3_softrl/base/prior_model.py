@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -18,6 +19,7 @@ from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.spaces import same_observations
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.selection import policy_engine
+from sb3_softrl.engines.sequences import Sequences, recalled
 from sb3_softrl.policies.distributions import Family, discrete_family
 from sb3_softrl.policies.torch_distributions import peer_logits
 from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer, fits
@@ -75,6 +77,12 @@ class PriorModel:
             raise ValueError(_SHAPE_CHANGED)
         self._model, self._learner = model, learner
         self._engine: Any = None
+        self.remembers = isinstance(model.policy, RecurrentActorCriticPolicy)
+        if self.remembers and hasattr(learner, "replay_buffer"):
+            raise ValueError(
+                f"prior is recurrent, and {type(learner).__name__} replays single steps, which do not tell what it "
+                "would do. Use KLPPO, TRPO, SoftPG or REINFORCE, or a prior without memory."
+            )
         if _is_ours(model):
             return
         if isinstance(model.policy, ActorCriticPolicy):
@@ -82,12 +90,24 @@ class PriorModel:
         else:
             self._engine = AutogradEngine(model.policy, model.observation_space)
 
-    def __call__(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
+    def __call__(
+        self, observations: Observations, masks: np.ndarray | None, advance: bool = False
+    ) -> tuple[Family, np.ndarray]:
+        """``advance`` takes the learner's next step with the prior's memory. Otherwise a recurrent prior has none."""
         ours, theirs = normalizer_of(self._learner), normalizer_of(self._model)
         if ours is not None:
             observations = ours.unnormalize_obs(observations)
         if theirs is not None:
             observations = theirs.normalize_obs(observations)
+        if not advance:
+            return self._params(observations, masks)
+        learner: Any = self._learner
+        shape = 2, *(self._engine or self._model._refresh()).memory_shape[1:]
+        steps = Sequences(observations, recalled(learner._prior_memory, learner._last_episode_starts, shape))
+        result, learner._prior_memory = self._params(steps, masks), steps.after
+        return result
+
+    def _params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
         if self._engine is None:
             return self._model._action_params(observations, masks)
         if isinstance(self._model.policy, ActorCriticPolicy):

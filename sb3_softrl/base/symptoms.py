@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.common.schedules import is_schedule
 from sb3_softrl.experience.statistics import Statistics
+from sb3_softrl.policies.product import family_of
 
 # Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
 _LARGE_RETURN = 1e4
@@ -79,10 +80,11 @@ class Symptoms:
     def _check_entropy(self, model: Any, entropy: float, initial: float | None) -> None:
         if initial is None:
             initial = self._initial_entropy = entropy if self._initial_entropy is None else self._initial_entropy
-        if model._mask_parts:
+        if not (box := (family := family_of(model.action_space)).box):
             self._narrow, collapsed = entropy < 0.2 * initial, entropy < 0.01 * initial
-        else:  # The spread has shrunk fiftyfold.
-            collapsed = initial - entropy > math.log(50) * model.action_space.low.size
+        else:  # The spread has shrunk fiftyfold, and any choices are certain.
+            choices = sum(math.log(part.stop - part.start) for part in family.parts)
+            collapsed = initial - entropy > math.log(50) * box.size + choices
         returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
         self._worst, self._best = min([self._worst, *returns]), max([self._best, *returns])
         recent = sum(returns[-10:]) / len(returns[-10:]) if returns else -math.inf

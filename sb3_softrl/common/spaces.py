@@ -3,13 +3,17 @@
 import numpy as np
 from gymnasium import spaces
 
-_OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+from sb3_softrl.common.structures import leaves_of
+
+_PLAIN = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _ON_POLICY = "KLPPO, TRPO, SoftPG or REINFORCE"
 _USERS = {
     spaces.Box: f"SoftQL, {_ON_POLICY}",
     spaces.Discrete: f"SoftDQN, {_ON_POLICY}",
-    spaces.MultiDiscrete: _ON_POLICY,
+    spaces.MultiDiscrete: f"SoftDQN, {_ON_POLICY}",
     spaces.MultiBinary: _ON_POLICY,
+    spaces.Dict: _ON_POLICY,
+    spaces.Tuple: _ON_POLICY,
 }
 
 
@@ -20,19 +24,24 @@ def check_spaces(
         users = next((names for kind, names in _USERS.items() if isinstance(action_space, kind)), None)
         advice = f"use {users}" if users else "wrap the env so that its actions are Box, Discrete or MultiDiscrete"
         raise ValueError(f"{algorithm} does not support the action space {action_space}; {advice}")
-    if isinstance(action_space, spaces.Box) and not np.isfinite([action_space.low, action_space.high]).all():
-        raise ValueError(f"A continuous action space must have a finite lower and upper bound, got {action_space}")
-    if isinstance(action_space, spaces.Box) and action_space.dtype.kind != "f":
-        raise ValueError(f"A Box action space must hold floats, got {action_space}; use MultiDiscrete for integers")
-    if isinstance(action_space, spaces.MultiDiscrete | spaces.MultiBinary) and len(action_space.shape) != 1:
-        raise ValueError(f"Multi-dimensional {action_space} action space is not supported; flatten it")
+    if not (leaves := leaves_of(action_space)):
+        raise ValueError(f"The action space {action_space} is empty")
+    for _, space in leaves:
+        if not isinstance(space, _PLAIN):
+            raise ValueError(f"The parts of an action must be Box, Discrete, MultiDiscrete or MultiBinary, got {space}")
+        if isinstance(space, spaces.Box) and not np.isfinite([space.low, space.high]).all():
+            raise ValueError(f"A continuous action space must have a finite lower and upper bound, got {space}")
+        if isinstance(space, spaces.Box) and space.dtype.kind != "f":
+            raise ValueError(f"A Box action space must hold floats, got {space}; use MultiDiscrete for integers")
+        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) != 1:
+            raise ValueError(f"Multi-dimensional {space} action space is not supported; flatten it")
     check_observation_space(observation_space)
 
 
 def check_observation_space(space: spaces.Space) -> None:
     parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
     for key, part in parts.items():
-        if isinstance(part, _OBSERVATIONS) and not (isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1):
+        if isinstance(part, _PLAIN) and not (isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1):
             continue
         if type(part).__module__.startswith("minigrid."):
             wrapper = "minigrid.wrappers.FlatObsWrapper"

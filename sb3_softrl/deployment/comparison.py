@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 
 from sb3_softrl.common.observations import map_arrays, select_rows
 from sb3_softrl.common.randomness import preserved_globals
-from sb3_softrl.deployment.samples import ROWS, sample_masks, sample_observations
+from sb3_softrl.common.structures import leaf_at
+from sb3_softrl.datasets.members import codes_of
+from sb3_softrl.deployment.actions import leaves_in
+from sb3_softrl.deployment.samples import ROWS, sample_masks, sample_observations, sample_state
 from sb3_softrl.policies.distributions import FORBIDDEN
 from sb3_softrl.policies.mixture_policy import MixturePolicy
+from sb3_softrl.policies.product import Leaf
 
 # A difference is put down to rounding if it is below this share of how much the quantity varies.
 _ROUNDING = 0.01
@@ -27,29 +30,44 @@ class Comparison:
         self._model = model
         self._raw, self._seen = sample_observations(model)
         self._masks = sample_masks(model, self._seen) if model._trained_with_masks else None
+        self._state = sample_state(model)
+        self._leaves = leaves_in(
+            model._family if hasattr(model, "_family") else model._engine.family, model.action_space
+        )
 
     def inputs(self, rows: int = ROWS) -> tuple[Any, ...]:
-        """The observations, and the masks if the model takes any, as tensors."""
-        batches = [self._raw] if self._masks is None else [self._raw, self._masks]
-        return tuple(map_arrays(th.tensor, select_rows(batch, slice(rows))) for batch in batches)
+        """The observations, then the state and the masks if the model takes any, as tensors."""
+        batches = [select_rows(self._raw, slice(rows)), *(part[:, :rows].copy() for part in self._state)]
+        batches += [] if self._masks is None else [self._masks[:rows]]
+        return tuple(map_arrays(th.tensor, batch) for batch in batches)
+
+    def _fault(self, run: Callable[..., Sequence[Any]]) -> str | None:
+        # The first row also runs alone, which shows that the batch size is free.
+        model, alone, found = self._model, run(*self.inputs(1)), list(map(np.asarray, run(*self.inputs())))
+        options = ({} if self._masks is None else {"action_masks": self._masks}) | (
+            {"state": self._state} if self._state else {}
+        )
+        predicted, state = model.predict(self._seen, deterministic=True, **options)
+        for leaf, first, actions in zip(self._leaves, alone, found, strict=False):
+            expected = np.stack([leaf_at(action, leaf.path) for action in predicted])
+            if (actions.shape, first.shape) != (expected.shape, (1, *expected.shape[1:])):
+                return f"actions of the shape {actions.shape} in place of {expected.shape}"
+            if wrong := self._count_wrong(leaf, actions, expected):
+                return f"other actions than predict for {wrong} of {ROWS} sampled observations"
+        if self._state and not np.allclose(found[-2:], state, atol=_ROUNDING):
+            return "another state than predict"
+        others = found[len(self._leaves) : len(found) - len(self._state)]
+        if others and not _near(others[0], model.action_probabilities(self._seen, **options)):
+            return "other probabilities than action_probabilities"
+        return None
 
     def check(self, run: Callable[..., Sequence[Any]], name: str) -> None:
-        """Raise unless ``run`` gives the model's actions, and its probabilities if it gives any."""
+        """Raise unless ``run`` gives the parts of the model's actions, any probabilities, and any state."""
         model, warned = self._model, set(self._model._warned)
         try:
             with preserved_globals(model.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                # The first row also runs alone, which shows that the batch size is free.
-                alone, (actions, *others) = run(*self.inputs(1)), map(np.asarray, run(*self.inputs()))
-                masks = {} if self._masks is None else {"action_masks": self._masks}
-                expected = model.predict(self._seen, deterministic=True, **masks)[0]
-                if (actions.shape, alone[0].shape) != (expected.shape, (1, *expected.shape[1:])):
-                    fault = f"actions of the shape {actions.shape} in place of {expected.shape}"
-                elif wrong := self._count_wrong(actions, expected):
-                    fault = f"other actions than predict for {wrong} of {ROWS} sampled observations"
-                elif others and not _near(others[0], model.action_probabilities(self._seen, **masks)):
-                    fault = "other probabilities than action_probabilities"
-                else:
+                if (fault := self._fault(run)) is None:
                     return
         finally:
             model._warned = warned  # A warning that was hidden here is still due.
@@ -58,10 +76,10 @@ class Comparison:
             "exported, so the action must follow from these alone, by PyTorch operations and without chance."
         )
 
-    def _count_wrong(self, actions: np.ndarray, expected: np.ndarray) -> int:
+    def _count_wrong(self, leaf: Leaf, actions: np.ndarray, expected: np.ndarray) -> int:
         model = self._model
-        if not isinstance(model.action_space, spaces.Box):
-            return int((~self._equally_good(actions, expected)).sum())
+        if not leaf.family.box:
+            return int((~self._equally_good(leaf, actions, expected)).sum())
         exact = expected.astype(np.float64)
         tolerance = _ROUNDING * exact.std(axis=0) + max(1e-5, np.finfo(expected.dtype).eps) * np.abs(exact)
         wrong = ~(np.abs(actions - exact) <= tolerance + 1e-7).reshape(ROWS, -1).all(axis=1)
@@ -72,18 +90,15 @@ class Comparison:
         wrong &= np.abs(q[:, 0] - q[:, 1]) > _ROUNDING * np.ptp(q, axis=1).mean() + 1e-6 * np.abs(q[:, 1])
         return int(wrong.sum()) if wrong.mean() > _STRAY_SEARCHES else 0
 
-    def _equally_good(self, actions: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    def _equally_good(self, leaf: Leaf, actions: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """For each row, whether the two discrete actions are the same, or tied but for rounding."""
-        model, space = self._model, self._model.action_space
-        scores = model._action_params(self._seen, self._masks)[1]
+        model = self._model
+        scores = model._action_params(model._recall(self._seen, self._state), self._masks)[1][:, leaf.params]
         if getattr(model, "_network_temperature", None) == 0:  # Its logits say only which actions are best.
             scores = model.q_values(self._seen, self._masks)
-        allowed = np.ma.masked_less(scores, FORBIDDEN / 2)
-        offsets = np.array([part.start for part in model._mask_parts]) - getattr(space, "start", 0)
-        ours, theirs = (
-            np.take_along_axis(scores, one.reshape(ROWS, -1).astype(np.int64) + offsets, axis=1)
-            for one in (actions, expected)
-        )
+        allowed, starts = np.ma.masked_less(scores, FORBIDDEN / 2), [part.start for part in leaf.family.parts]
+        choices = (leaf.family.from_buffer(codes_of(leaf.space, one)).reshape(ROWS, -1) for one in (actions, expected))
+        ours, theirs = (np.take_along_axis(scores, one + starts, axis=1) for one in choices)
         return (np.abs(ours - theirs) <= _ROUNDING * allowed.std(axis=1).mean()).all(axis=1)
 
 

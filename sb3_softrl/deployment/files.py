@@ -15,14 +15,17 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_softrl.common.atomic import atomic_write
-from sb3_softrl.common.observations import arrays_of, map_arrays
+from sb3_softrl.common.observations import arrays_of
 from sb3_softrl.common.randomness import preserved_globals
-from sb3_softrl.deployment.agent import Agent
+from sb3_softrl.common.structures import key_of, leaves_of
+from sb3_softrl.deployment.agent import Agent, RecurrentAgent, agent_for
 from sb3_softrl.deployment.comparison import Comparison
 from sb3_softrl.deployment.mode_search import ModeSearch
 
 # The lowest that PyTorch's exporter writes, and so the one that most runtimes read.
 _OPSET = 18
+# A recurrent agent's inputs after the observation. Their second axis is the batch.
+_STATE = ("hidden", "cell")
 
 # A file's bytes, and a function that runs those bytes on an agent's inputs.
 Written = tuple[bytes, Callable[..., Sequence[Any]]]
@@ -37,7 +40,7 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
         for package in ("onnx", "onnxscript", "onnxruntime"):
             if find_spec(package) is None:
                 raise ImportError(f"An ONNX file needs {package}: pip install 'sb3_softrl[onnx]'", name=package)
-    agent, comparison = Agent(model), Comparison(model)
+    agent, comparison = agent_for(model), Comparison(model)
     names = _onnx_names(model) if suffix == ".onnx" else None
     with _undisturbed(model.device):
         try:
@@ -61,26 +64,39 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
 def _onnx_names(model: Any) -> tuple[list[str], list[str]]:
     space = model.observation_space
     inputs = list(space) if isinstance(space, spaces.Dict) else ["observation"]
-    masks = ["action_masks"] if model._trained_with_masks else []
-    outputs = ["action", "probabilities"] if isinstance(model.action_space, spaces.Discrete) else ["action"]
-    if clashes := [name for name in masks + outputs if name in inputs]:
+    state = list(_STATE) if model._remembers else []
+    others = state + (["action_masks"] if model._trained_with_masks else [])
+    outputs = [key_of(("action", *path)) for path, _ in leaves_of(model.action_space)]
+    outputs += ["probabilities"] if isinstance(model.action_space, spaces.Discrete) else []
+    outputs += [f"next_{name}" for name in state]
+    if clashes := [name for name in others + outputs if name in inputs]:
         raise ValueError(
             f"Cannot export this model to ONNX: the observation has the key {clashes[0]!r}, a name that the file needs "
             "for itself. Rename the key, or export a .pt2."
         )
-    return inputs + masks, outputs
+    return inputs + others, outputs
 
 
-def _trace(module: nn.Module, inputs: tuple[Any, ...]) -> th.export.ExportedProgram:
-    free = tuple(map_arrays(lambda _: {0: th.export.Dim.DYNAMIC}, batch) for batch in inputs)
+def _trace(module: nn.Module, agent: Agent, inputs: tuple[Any, ...]) -> th.export.ExportedProgram:
+    axes = [int(isinstance(agent, RecurrentAgent) and index in (1, 2)) for index in range(len(inputs))]
+    free: Any = th.export.ShapesCollection()
+    for axis, batch in zip(axes, inputs, strict=True):
+        for tensor in arrays_of(batch):
+            free[tensor] = {axis: th.export.Dim.DYNAMIC}
     return th.export.export(module, inputs, dynamic_shapes=free, strict=False)
 
 
 def _as_pt2(agent: Agent, inputs: tuple[Any, ...]) -> Written:
     file = io.BytesIO()
-    th.export.save(_trace(agent, inputs), file)
+    th.export.save(_trace(agent, agent, inputs), file)
     module = th.export.load(io.BytesIO(file.getvalue())).module()
-    return file.getvalue(), lambda *batches: [module(*batches)]
+    return file.getvalue(), lambda *batches: _tensors_in(module(*batches))
+
+
+def _tensors_in(result: Any) -> list[th.Tensor]:
+    if isinstance(result, th.Tensor):
+        return [result]
+    return [one for part in (result.values() if isinstance(result, dict) else result) for one in _tensors_in(part)]
 
 
 class _AllOutputs(nn.Module):
@@ -88,15 +104,17 @@ class _AllOutputs(nn.Module):
         super().__init__()
         self.agent = agent
 
-    def forward(self, observation: Any, action_masks: Any = None) -> tuple[th.Tensor, ...]:
-        return self.agent.outputs(observation, action_masks)
+    def forward(self, *inputs: Any) -> tuple[th.Tensor, ...]:
+        return self.agent.outputs(*inputs)
 
 
 def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], output_names: list[str]) -> Written:
     import onnxruntime
 
-    program: Any = th.onnx.export(_trace(_AllOutputs(agent), inputs), dynamo=True, opset_version=_OPSET, verbose=False)
-    _label(program.model, input_names + output_names)
+    program: Any = th.onnx.export(
+        _trace(_AllOutputs(agent), agent, inputs), dynamo=True, opset_version=_OPSET, verbose=False
+    )
+    _label(program.model, input_names + output_names, isinstance(agent, RecurrentAgent))
     content = program.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -109,13 +127,14 @@ def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], outp
     return content, run
 
 
-def _label(model: Any, names: list[str]) -> None:
-    """Name the inputs, the outputs and their first axis, and drop the notes that hold the paths of source files."""
+def _label(model: Any, names: list[str], recurrent: bool) -> None:
+    """Name the inputs, the outputs and their batch axis, and drop the notes that hold the paths of source files."""
     from onnx_ir import Shape
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
     for end, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=True):
-        end.name, end.shape = name, Shape(["batch", *end.shape[1:]])
+        axis = int(recurrent and name.removeprefix("next_") in _STATE)
+        end.name, end.shape = name, Shape([*end.shape[:axis], "batch", *end.shape[axis + 1 :]])
     NameFixPass()(model)  # A key of the observation may be the name of a value inside.
     ClearMetadataAndDocStringPass()(model)
 

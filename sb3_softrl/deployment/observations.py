@@ -10,12 +10,14 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
+from sb3_softrl.common.structures import unnested
 from sb3_softrl.storage.normalizer import fits, observation_moments
 
 
 def as_tensors(space: Any, batch: Any) -> Any:
     """What a caller passed, as tensors in the shapes of ``space``. Images may come with their channels last."""
     if isinstance(space, spaces.Dict):
+        batch = unnested(batch, space.spaces) if isinstance(batch, dict | tuple) else batch
         if not (isinstance(batch, dict) and space.keys() <= batch.keys()):
             raise ValueError(f"observation must be a dict with the keys {list(space)}")
         return {key: as_tensors(part, batch[key]) for key, part in space.items()}

@@ -16,13 +16,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.deployment.mode_search import ModeSearch
 from sb3_softrl.deployment.observations import normalization, to_network
 from sb3_softrl.deployment.samples import ROWS, sample_observations
 from sb3_softrl.policies.distributions import FORBIDDEN
+from sb3_softrl.policies.lstm import one_step
 from sb3_softrl.policies.mixture_policy import MixturePolicy
 from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, TablePrior, VectorPrior
+from sb3_softrl.policies.product import family_of
 from sb3_softrl.policies.torch_distributions import params_of, peer_logits
 
 
@@ -54,6 +56,11 @@ def _masked(logits: th.Tensor, allowed: th.Tensor | None) -> th.Tensor:
     return logits if allowed is None else th.where(allowed, logits, -math.inf)
 
 
+def _gaps(logits: th.Tensor, parts: Any) -> th.Tensor:
+    """Each less the largest of its part."""
+    return th.cat([logits[:, part] - logits[:, part].amax(dim=1, keepdim=True) for part in parts], dim=1)
+
+
 class _Actor(nn.Module):
     """An actor has learned its prior's weights, so only the prior's zeros are left to apply."""
 
@@ -61,37 +68,63 @@ class _Actor(nn.Module):
         super().__init__()
         self.inputs, self.policy = to_network(model.observation_space), _copied(model.policy)
         self.own_forward = getattr(self.policy.forward, "__func__", None) is not ActorCriticPolicy.forward
-        self.box = isinstance(model.action_space, spaces.Box)
-        self.squashed = self.box and model._engine.family.squashed
-        self.prior = None if self.box else _prior_of(model, only_zeros=True)
+        self.recurrent, family = hasattr(self.policy, "lstm_actor"), family_of(model.action_space)
+        self.n_logits, self.n_normals = family.n_logits, family.box.size if family.box else 0
+        self.squashed = hasattr(model, "_engine") and model._engine.family.squashed
+        self.prior = _prior_of(model, only_zeros=True) if family.parts else None
 
     def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        if self.recurrent:  # It is a prior, of which only the zeros count, and no memory changes those.
+            layers, _, size = self.policy.lstm_hidden_state_shape
+            blank = self.policy.action_net.weight.new_zeros(layers, arrays_of(observations)[0].shape[0], size)
+            return self.step(observations, masks, blank, blank)[0]
         if self.own_forward:
             self.policy(self.inputs(observations), deterministic=True)
             distribution = self.policy.action_dist
         else:
             distribution = self.policy.get_distribution(self.inputs(observations))
-        if self.box:
-            mean = distribution.distribution.mean
-            return mean.tanh() if self.squashed else mean
-        allowed = masks if self.prior is None else self.prior(observations, masks) > -math.inf
-        return _masked(params_of(distribution), allowed)
+        return self._read(distribution, observations, masks)
+
+    def step(self, observations: PyTorchObs, masks: th.Tensor | None, *state: th.Tensor) -> tuple[th.Tensor, ...]:
+        """The same for a recurrent policy, with the next state."""
+        policy, features = self.policy, self.policy.extract_features(self.inputs(observations))
+        hidden, cell = one_step(policy.lstm_actor, features if policy.share_features_extractor else features[0], *state)
+        distribution = policy._get_action_dist_from_latent(policy.mlp_extractor.forward_actor(hidden[-1]))
+        return self._read(distribution, observations, masks), hidden, cell
+
+    def _read(self, distribution: Any, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
+        params = params_of(distribution)
+        logits, mean = params[:, : self.n_logits], params[:, self.n_logits : self.n_logits + self.n_normals]
+        mean = mean.tanh() if self.squashed else mean
+        if not self.n_logits:
+            return mean
+        allowed = masks if self.prior is None else self.prior(observations, masks)[:, : self.n_logits] > -math.inf
+        return th.cat([_masked(logits, allowed), mean], dim=1) if self.n_normals else _masked(logits, allowed)
 
 
 class _SoftGreedy(nn.Module):
     """``log π = log prior + Q/τ``, up to a constant. At τ = 0 the prior shares the probability among the best."""
 
+    columns: th.Tensor | None
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.inputs, self.q_net = to_network(model.observation_space), _copied(model.policy.q_net)
         self.temperature = float(model._network_temperature)
-        self.prior = _prior_of(model, only_zeros=False)
+        self.prior, self.parts = _prior_of(model, only_zeros=False), model._layout.parts
+        # Where Q lists combinations: the columns of a mask that each is made of, unless the prior lists them too.
+        joint = model._layout.joint if len(model._prior.parts) > 1 else None
+        self.register_buffer("columns", None if joint is None else th.tensor(joint.mask_columns))
 
     def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
         q = self.q_net(self.inputs(observations))
-        log_prior = _masked(th.zeros_like(q), masks) if self.prior is None else self.prior(observations, masks)
-        q = _masked(q, log_prior > -math.inf)
-        gaps = q - q.amax(dim=1, keepdim=True)  # A large Q/τ would round the prior away.
+        if self.prior is not None:
+            log_prior = self.prior(observations, masks)
+        else:
+            log_prior = q.new_zeros(1, 1) if masks is None else _masked(q.new_zeros(1, 1), masks)
+        if self.columns is not None and log_prior.shape[1] > 1:
+            log_prior = log_prior[:, self.columns].sum(dim=2)
+        gaps = _gaps(_masked(q, log_prior > -math.inf), self.parts)  # A large Q/τ would round the prior away.
         return gaps / self.temperature + log_prior if self.temperature > 0 else _masked(log_prior, gaps == 0)
 
 
@@ -144,13 +177,13 @@ class _TrainedPrior(nn.Module):
         super().__init__()
         self.inputs = nn.Sequential(normalization(learner, undo=True), normalization(learner.prior))
         self.policy = policy_of(learner.prior)
-        self.cutoff = learner._prior.cutoff
+        self.cutoff, self.parts = learner._prior.cutoff, learner._prior.parts
 
     def forward(self, observations: PyTorchObs, masks: th.Tensor | None) -> th.Tensor:
         logits = self.policy(self.inputs(observations), masks)
         if not self.cutoff:
             return logits
-        return _masked(logits, logits >= logits.amax(dim=1, keepdim=True) + math.log(self.cutoff))
+        return _masked(logits, _gaps(logits, self.parts) >= math.log(self.cutoff))
 
 
 def _prior_of(model: Any, only_zeros: bool) -> nn.Module | None:

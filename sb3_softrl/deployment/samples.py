@@ -7,6 +7,8 @@ from gymnasium import spaces
 
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.deployment.observations import normalizer_of
+from sb3_softrl.policies.distributions import FORBIDDEN
+from sb3_softrl.policies.q_actions import Combinations
 from sb3_softrl.storage.normalizer import observation_moments
 
 ROWS = 128
@@ -28,12 +30,20 @@ def sample_observations(model: Any) -> tuple[Observations, Observations]:
 
 def sample_masks(model: Any, observations: Observations) -> np.ndarray:
     """Random masks that each leave an action which the prior allows."""
-    draws = np.random.default_rng(1).random((ROWS, model._mask_parts[-1].stop))
-    allowed = model._prior.allowed(observations, None, ROWS)
-    masks, ranks = draws > 0.5, draws if allowed is None else draws * allowed
-    for part in model._mask_parts:
-        masks[np.arange(ROWS), part.start + ranks[:, part].argmax(axis=1)] = True
+    rng, (family, params) = np.random.default_rng(1), model._action_params(observations, None)
+    draws = np.where(params > FORBIDDEN / 2, rng.random(params.shape), -1)
+    kept = np.stack([part.start + draws[:, part].argmax(axis=1) for part in family.parts], axis=1)
+    masks = rng.random((ROWS, model._mask_parts[-1].stop)) > 0.5
+    np.put_along_axis(masks, family.mask_columns[kept[:, 0]] if isinstance(family, Combinations) else kept, True, 1)
     return masks
+
+
+def sample_state(model: Any) -> tuple[np.ndarray, ...]:
+    """A recurrent policy's hidden and cell states; nothing for any other."""
+    if not model._remembers:
+        return ()
+    layers, _, size = model.policy.lstm_hidden_state_shape
+    return tuple(np.random.default_rng(2).uniform(-1, 1, (2, layers, ROWS, size)).astype(np.float32))
 
 
 def _sample(space: Any, moments: Any, rng: np.random.Generator) -> np.ndarray:

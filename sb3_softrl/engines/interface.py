@@ -11,6 +11,7 @@ import torch as th
 
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.engines.coordinates import Coordinates
+from sb3_softrl.engines.sequences import Sequences
 from sb3_softrl.estimators.soft_maximum import soft_maximum
 from sb3_softrl.objectives import sampled_kl
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -53,7 +54,10 @@ class RolloutBatch(NamedTuple):
         return RolloutBatch._make([None if field is None else select_rows(field, index) for field in self])
 
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["RolloutBatch"]:
-        """One epoch, in random order."""
+        """One epoch, in random order. For a recurrent policy, each minibatch holds consecutive steps."""
+        if type(self.observations) is Sequences:
+            yield from map(self.rows, self.observations.stretches(size, rng))
+            return
         order = rng.permutation(self.size)
         for start in range(0, self.size, size):
             yield self.rows(order[start : start + size])
@@ -74,6 +78,8 @@ def checked(loss: Any, n_rows: int, weights: th.Tensor | None = None) -> th.Tens
         raise ValueError(f"loss must return a tensor with one number, or one for each of {n_rows} rows, got {found}")
     if not loss.requires_grad:
         raise ValueError("loss has no gradient: compute it from the tensors in `now`, without detach() or item()")
+    if not loss.ndim and weights is not None and (weights != 1).any():
+        raise ValueError("With prioritized_replay=True, loss must return a number for each row, which is then weighted")
     return loss if not loss.ndim else loss.mean() if weights is None else (weights * loss).mean()
 
 
@@ -100,6 +106,8 @@ class PolicyEngine(Engine):
     """An engine for an actor and a critic. ``params`` are those of ``family``, one row per observation."""
 
     family: Family
+    #: For a recurrent policy, that of one row of ``Sequences.memory``.
+    memory_shape: Any = None
 
     @abstractmethod
     def params(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray: ...
@@ -157,7 +165,10 @@ class PolicyEngine(Engine):
         batch = RolloutBatch._make(None if field is None else map_arrays(self.tensor, field) for field in fields)
         now = PolicyOutputs(self.family, params, values, batch.actions, batch.old_params)
         if self.family.squashed:
-            batch = batch._replace(old_log_probs=batch.old_log_probs - log_tanh_slope(batch.actions).sum(dim=1))
+            batch = batch._replace(
+                old_log_probs=batch.old_log_probs
+                - log_tanh_slope(batch.actions[:, len(self.family.parts) :]).sum(dim=1)
+            )
         if objective.max_kl is not None and sampled_kl(now.log_probs, batch.old_log_probs).mean() > objective.max_kl:
             return None
         if loss is None:
@@ -223,6 +234,7 @@ class QEngine(Engine):
     ) -> tuple[float, np.ndarray]:
         """For each ``batch_size`` rows, take a step on the mean of ``weight·(Q(s, a) − target)²``.
 
+        ``actions`` are columns of Q. Where there are several in a row, Q(s, a) is their sum.
         Returns the sum of those losses, and each row's ``Q − target`` before its step.
         """
 

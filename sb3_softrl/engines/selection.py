@@ -4,15 +4,18 @@ import warnings
 from typing import Any
 
 from gymnasium import spaces
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine
 from sb3_softrl.engines.autograd.q_network import AutogradQEngine
+from sb3_softrl.engines.autograd.recurrent import RecurrentEngine
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import PolicyEngine, QEngine
-from sb3_softrl.policies.distributions import Gaussian, discrete_family
+from sb3_softrl.policies.product import family_of
+from sb3_softrl.policies.product_head import ProductDistribution
 from sb3_softrl.policies.torch_distributions import SUPPORTED
 
 
@@ -34,25 +37,23 @@ def policy_engine(
 ) -> PolicyEngine:
     """The engine for an actor-critic policy: the fast one where it applies, unless ``choice`` is ``"autograd"``."""
     distribution = getattr(policy, "action_dist", None)
-    if hasattr(policy, "lstm_actor"):
-        raise TypeError(f"Recurrent policies are not supported, got {type(policy).__name__}")
-    _warn_of_own_predict(policy, ActorCriticPolicy)
+    recurrent = isinstance(policy, RecurrentActorCriticPolicy)
+    if not recurrent:
+        _warn_of_own_predict(policy, ActorCriticPolicy)
     # A subclass may compute the parameters in its own way, but the engines sample and score by themselves.
     if not isinstance(distribution, SUPPORTED) or any(
-        not getattr(distribution, name).__module__.startswith("stable_baselines3.")
+        not getattr(distribution, name).__module__.startswith(("stable_baselines3.", ProductDistribution.__module__))
         for name in ("sample", "mode", "log_prob", "entropy")
     ):
         raise TypeError(
             f"policy must be an ActorCriticPolicy with one of SB3's action distributions, whose KL is known exactly; "
             f"got {type(policy).__name__} with {type(distribution).__name__}"
         )
-    family: Any
-    if isinstance(action_space, spaces.Box):
-        family = Gaussian(
-            action_space, bool(policy.squash_output) or isinstance(distribution, SquashedDiagGaussianDistribution)
-        )
-    else:
-        family = discrete_family(action_space)
+    family = family_of(
+        action_space, bool(policy.squash_output) or isinstance(distribution, SquashedDiagGaussianDistribution)
+    )
+    if recurrent:
+        return RecurrentEngine(policy, observation_space, family)
     if _use_autograd(policy, choice):
         return AutogradPolicyEngine(policy, observation_space, family)
     from sb3_softrl.engines.fast.actor_critic import FastPolicyEngine

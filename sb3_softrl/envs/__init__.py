@@ -6,5 +6,6 @@ from sb3_softrl.envs.learned_reward import LearnedReward
 from sb3_softrl.envs.lottery import Lottery
 from sb3_softrl.envs.masks import InfoActionMask
 from sb3_softrl.envs.tabular_env import TabularEnv
+from sb3_softrl.envs.unnest import UnnestObservation
 
-__all__ = ["FourGoals", "GridWorld", "InfoActionMask", "LearnedReward", "Lottery", "TabularEnv"]
+__all__ = ["FourGoals", "GridWorld", "InfoActionMask", "LearnedReward", "Lottery", "TabularEnv", "UnnestObservation"]

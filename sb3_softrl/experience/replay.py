@@ -36,7 +36,7 @@ class ReplayBatch(NamedTuple):
     observations: Any
     """As the env gave them."""
     actions: Any
-    """Counted from 0."""
+    """Each one's column in ``now.q_values``: (n,), or (n, components) where Q is a sum over components."""
     rewards: Any
     """As the env gave them."""
     discounts: Any
@@ -119,10 +119,12 @@ def sample(
     gamma: float,
     normalizer: VecNormalize | None,
     rng: np.random.Generator | None,
+    first: Any = None,
 ) -> Transitions:
     """Draw ``size`` runs of ``n_steps`` steps. A custom buffer draws its own, of one step.
 
-    Without ``rng``, they are the ones that SB3's ``sample`` would draw, from NumPy's global generator.
+    Without ``rng``, they are the ones that SB3's ``sample`` would draw, from NumPy's global generator. ``first``
+    are rows to start from, in place of any draw.
     """
     if not is_stock(buffer):
         return _sample_custom(buffer, size, gamma, normalizer)
@@ -132,7 +134,9 @@ def sample(
     stored = buffer.size() * n_envs
     # With optimize_memory_usage, the newest next observation has overwritten the oldest step's observation.
     skipped = n_envs if buffer.optimize_memory_usage and buffer.full else 0
-    if rng is None:
+    if first is not None:
+        rows = first
+    elif rng is None:
         rows = first = np.random.randint((stored - skipped) // n_envs, size=size) * n_envs + np.random.randint(
             n_envs, size=size
         )
@@ -218,7 +222,7 @@ def _take(arrays: Observations, rows: np.ndarray) -> Observations:
 def _as_actions(buffer: ReplayBuffer, columns: np.ndarray) -> np.ndarray:
     if isinstance(buffer.action_space, spaces.Discrete):
         return columns[:, 0].astype(np.int64, copy=False)
-    return columns.astype(np.float32, copy=False)
+    return columns.astype(np.float32 if isinstance(buffer.action_space, spaces.Box) else np.int64, copy=False)
 
 
 def _assemble(

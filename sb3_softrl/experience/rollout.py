@@ -7,6 +7,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_softrl.common.observations import Observations, in_shape_of, map_arrays
 from sb3_softrl.engines.interface import PolicyEngine, RolloutBatch
+from sb3_softrl.engines.sequences import Sequences, order_of
 
 _FIELDS = ("observations", "actions", "log_probs", "values", "advantages", "returns")
 _SAMPLED = ("observations", "actions", "old_log_prob", "old_values", "advantages", "returns")
@@ -33,6 +34,8 @@ class Rollout(NamedTuple):
     """True where a ``VectorEnv`` only reset an env, so that the step is not learned from; ``None`` if it never did."""
     old_params: np.ndarray
     """The distribution that each action was drawn from: its logits, or its mean followed by log σ."""
+    memory: np.ndarray | None = None
+    """What a recurrent policy held before each step."""
 
 
 def flatten(arrays: Observations) -> Observations:
@@ -57,11 +60,15 @@ def steps_of(
         used = ~rollout.idle if used is None else used & ~rollout.idle
     fields: list[Any] = [getattr(buffer, name) for name in _FIELDS]
     order: Any = flatten
+    memory = None if rollout is None else rollout.memory
+    if engine.memory_shape and memory is None:
+        raise ValueError("A recurrent policy can train only on the rollout that it has just collected")
     if _draws_its_own(buffer):
-        if masks is not None or used is not None:
+        if masks is not None or used is not None or memory is not None:
             raise ValueError(
                 f"rollout_buffer_class={type(buffer).__name__} draws its samples in its own way, so they cannot be "
-                "matched with action masks, a VectorEnv's reset steps, or the episodes of REINFORCE on several envs"
+                "matched with action masks, a memory, a VectorEnv's reset steps, or the episodes of REINFORCE on "
+                "several envs"
             )
         samples, params = next(buffer.get(None)), None
         fields = [map_arrays(lambda tensor: tensor.cpu().numpy(), getattr(samples, name)) for name in _SAMPLED]
@@ -71,6 +78,8 @@ def steps_of(
         fields = [flatten(field) for field in fields]
     observations, actions = in_shape_of(buffer.observation_space, fields[0]), engine.family.from_buffer(fields[1])
     masks = None if masks is None else order(masks)
+    if memory is not None:
+        observations = Sequences(observations, order(memory), order(order_of(memory)).reshape(-1))
     params = engine.params(observations, masks) if params is None else order(params)
     batch = RolloutBatch(observations, actions, masks, params, *fields[2:])
     return batch if used is None else batch.rows(order(used).reshape(-1))

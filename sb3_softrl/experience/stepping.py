@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, as_batch, map_arrays
+from sb3_softrl.common.structures import is_nested
 from sb3_softrl.experience.vector_env import LazyInfos, VectorEnvAdapter
 from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
 from sb3_softrl.storage.normalizer import observation_moments
@@ -115,6 +116,7 @@ class Stepper:
         known = "stable_baselines3.", VectorEnvAdapter.__module__
         self._foreign = any(not type(layer).__module__.startswith(known) for layer in layers_of(env))
         stock = type(inner) is DummyVecEnv and not {"step", "step_wait"} & set(vars(inner))
+        stock = stock and not is_nested(inner.observation_space)
         self._dummy: Any = inner if stock else None
         self._buffer = inner.buf_obs.get(None) if stock else None
         # So few numbers that Python adds them up sooner than NumPy.

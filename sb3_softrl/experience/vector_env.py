@@ -7,15 +7,38 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from stable_baselines3.common.vec_env import VecEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_softrl.common.observations import Observations, map_arrays
+from sb3_softrl.common.structures import is_composite, is_nested, unnested, unnested_space
+from sb3_softrl.envs.unnest import UnnestObservation
 from sb3_softrl.policies.masks import FINAL_MASK
 
 
 def as_vec_env(env: Any) -> Any:
-    """A ``VectorEnv`` adapted, and anything else as it is."""
-    return VectorEnvAdapter(env) if isinstance(env, VectorEnv) else env
+    """A ``VectorEnv`` adapted, nested observations as one Dict, and anything else as it is."""
+    if isinstance(env, VectorEnv):
+        return VectorEnvAdapter(env)
+    if not is_nested(getattr(env, "observation_space", None)):
+        return env
+    return _Unnested(env) if isinstance(env, VecEnv) else UnnestObservation(env)
+
+
+class _Unnested(VecEnvWrapper):
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv, space := unnested_space(venv.observation_space))
+        self._unnested = partial(unnested, keys=space.spaces)
+
+    def reset(self) -> Observations:
+        return self._unnested(self.venv.reset())
+
+    def step_wait(self) -> Any:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for info in infos:
+            if "terminal_observation" in info:
+                info["terminal_observation"] = self._unnested(info["terminal_observation"])
+        return self._unnested(observations), rewards, dones, infos
 
 
 class VectorEnvAdapter(VecEnv):
@@ -43,7 +66,13 @@ class VectorEnvAdapter(VecEnv):
         self.resetting = np.zeros(env.num_envs, bool)
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
         self._start = time.time()
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        space = env.single_observation_space
+        self._nested, self._composite = is_nested(space), is_composite(env.single_action_space)
+        super().__init__(env.num_envs, unnested_space(space) if self._nested else space, env.single_action_space)
+
+    def _copied(self, observations: Any) -> Observations:
+        space: Any = self.observation_space
+        return map_arrays(np.array, unnested(observations, space.spaces) if self._nested else observations)
 
     def _mask_source(self) -> Any:
         layer = self.env
@@ -62,7 +91,7 @@ class VectorEnvAdapter(VecEnv):
         self._reset_options()
         self.resetting = np.zeros(self.num_envs, bool)
         self._returns[:], self._lengths[:] = 0, 0
-        return map_arrays(np.array, observations)
+        return self._copied(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
@@ -73,8 +102,11 @@ class VectorEnvAdapter(VecEnv):
 
     def step_lazily(self, actions: np.ndarray) -> tuple[Observations, np.ndarray, np.ndarray, Any]:
         """``step``, with no loop over the envs whose episodes go on."""
+        if self._composite:
+            out: Any = create_empty_array(self.action_space, self.num_envs)
+            actions = concatenate(self.action_space, actions, out)  # type: ignore[assignment]
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        observations, moved = map_arrays(np.array, observations), ~self.resetting
+        observations, moved = self._copied(observations), ~self.resetting
         rewards, dones = np.where(moved, rewards, 0).astype(np.float32), np.logical_or(terminated, truncated) & moved
         self._returns += rewards
         self._lengths += moved
@@ -85,7 +117,9 @@ class VectorEnvAdapter(VecEnv):
             one = infos[index]
             one |= one.pop("final_info", {})
             final = (
-                one.pop("final_obs") if same_step else map_arrays(lambda part, i=index: part[i].copy(), observations)
+                self._copied(one.pop("final_obs"))
+                if same_step
+                else map_arrays(lambda part, i=index: part[i].copy(), observations)
             )
             one |= {"terminal_observation": final, "TimeLimit.truncated": not terminated[index]}
             elapsed = round(time.time() - self._start, 6)
@@ -97,7 +131,7 @@ class VectorEnvAdapter(VecEnv):
             self.resetting = dones.copy()
         elif ended and not same_step:
             fresh, _ = self.env.reset(options={"reset_mask": dones.copy()})
-            map_arrays(lambda part, new: part.__setitem__(dones, np.asarray(new)[dones]), observations, fresh)
+            map_arrays(lambda part, new: part.__setitem__(dones, new[dones]), observations, self._copied(fresh))
         return observations, rewards, dones, infos
 
     # What SB3 asks of each env, a vector env can only answer for all.

@@ -5,7 +5,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
@@ -13,13 +12,14 @@ from tqdm import tqdm
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.common.spaces import check_observation_space
+from sb3_softrl.common.structures import is_composite
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experience.stepping import Stepper
 from sb3_softrl.experience.vector_env import as_vec_env
 from sb3_softrl.offline.players import Player
 from sb3_softrl.offline.rules import by_rule, is_rule
-from sb3_softrl.policies.distributions import discrete_family
 from sb3_softrl.policies.masks import FINAL_MASK, RecordFinalMask, read_masks
+from sb3_softrl.policies.product import family_of
 
 Act = Callable[[Observations, Any, np.random.Generator], tuple[np.ndarray, np.ndarray | None]]
 
@@ -32,7 +32,9 @@ def collect(
 ) -> Dataset:
     episodes, rng = integer(1)("episodes", episodes), np.random.default_rng(seed)
     venv, normalizer = _raw(env)
-    parts = () if isinstance(venv.action_space, spaces.Box) else discrete_family(venv.action_space).parts
+    if is_composite(venv.action_space):
+        raise ValueError(f"A Dataset cannot hold the actions of {venv.action_space}; flatten them in a wrapper")
+    parts = family_of(venv.action_space).parts
     stepper = Stepper(venv, parts)
     if seed is not None:
         venv.seed(seed)

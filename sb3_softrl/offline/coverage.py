@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.datasets.members import choices_of, codes_of, columns_of
+from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.offline.players import Player
 
 # A smaller share of the policy's actions is let pass, if the logger never takes them, and if it may just not have yet.
@@ -22,7 +22,7 @@ class Coverage:
         self._unlogged: np.ndarray | None = None
         if player.is_box:
             return
-        width, columns = int(choices_of(player.action_space).sum()), columns_of(player.action_space, data.actions)
+        width, columns = player.family.parts[-1].stop, player.columns(data.actions)
         if isinstance(data.observation_space, spaces.Discrete) and data.observation_space.n * width <= 10**7:
             self._states = codes_of(data.observation_space, data.observations)[:, 0]
             columns += width * self._states[:, None]

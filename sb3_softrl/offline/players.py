@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.prior_model import PriorModel, normalizer_of
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
-from sb3_softrl.datasets.members import columns_of
+from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.experience.logged import check_fit, in_layout_of
 from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
 from sb3_softrl.policies.played import box_log_likelihood
@@ -45,7 +45,7 @@ class Player:
         self.action_space: Any = (policy if isinstance(policy, BaseAlgorithm) else where).action_space
         self.is_box = isinstance(self.action_space, spaces.Box)
         family: Any = None if self.is_box else discrete_family(self.action_space)
-        self.family = family
+        self.family = family if self.is_box or not hasattr(policy, "_layout") else policy._layout.family
         self._model: Any = policy if isinstance(policy, BaseAlgorithm) else None
         if self._model is not None:
             check_fit(policy, where, name)
@@ -108,9 +108,9 @@ class Player:
             else:
                 weights = np.exp(logits[:, part] - best)
             probabilities[:, part] = weights / weights.sum(axis=1, keepdims=True)
-        return (
-            probabilities if self.deterministic else probabilities * (1 - np.sum(rate, axis=-1, keepdims=True)) + rate
-        )
+        if self.deterministic:
+            return probabilities
+        return probabilities * (1 - np.sum(rate, axis=-1, keepdims=True) / len(self.family.parts)) + rate
 
     def _outputs(self, inputs: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray, Any]:
         """The model's family and params, and the probability that each action gets from exploring at random."""
@@ -125,15 +125,21 @@ class Player:
         if not (rate := getattr(model, "exploration_rate", 0.0)):
             return family, params, np.zeros(1)
         if not is_dqn:
-            allowed = model._prior.allowed(inputs, masks, len(params))
-            allowed = np.ones(params.shape, bool) if allowed is None else allowed
-        return family, params, rate * allowed / allowed.sum(axis=1, keepdims=True)
+            log_prior = model._log_prior(inputs, masks)
+            allowed = np.broadcast_to(True if log_prior is None else log_prior > -np.inf, params.shape)
+        shares = [allowed[:, part] / allowed[:, part].sum(axis=1, keepdims=True) for part in family.parts]
+        return family, params, rate * np.concatenate(shares, axis=1)
+
+    def columns(self, actions: np.ndarray) -> np.ndarray:
+        """Where the probabilities of discrete actions stand in the params, (n, parts)."""
+        choices = self.family.from_buffer(codes_of(self.action_space, actions))
+        return choices.reshape(len(actions), -1) + [part.start for part in self.family.parts]
 
     def log_likelihood(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
         if self.is_box:
             return box_log_likelihood(self.family, params, actions)
         with np.errstate(divide="ignore"):
-            return np.log(np.take_along_axis(params, columns_of(self.action_space, actions), axis=1)).sum(axis=1)
+            return np.log(np.take_along_axis(params, self.columns(actions), axis=1)).sum(axis=1)
 
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         with np.errstate(divide="ignore"):

@@ -42,6 +42,16 @@ class Family(ABC):
     # The columns of each discrete choice in the params, and so in a mask. A Box action has none.
     parts: Sequence[slice] = ()
     squashed = False
+    # Of the action's Box dimensions, whose params come after the logits and whose values after the choices.
+    box: "Gaussian | None" = None
+
+    @property
+    def n_logits(self) -> int:
+        return self.parts[-1].stop if self.parts else 0
+
+    def covering(self, masks: np.ndarray) -> np.ndarray:
+        """Masks with a flag for each param."""
+        return masks
 
     @abstractmethod
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
@@ -154,7 +164,7 @@ class Gaussian(Family):
     """
 
     def __init__(self, space: spaces.Box, squashed: bool) -> None:
-        self.space = space
+        self.space, self.box = space, self
         self.squashed = squashed
         self.size = space.low.size
         precision = np.promote_types(space.low.dtype, np.float32)

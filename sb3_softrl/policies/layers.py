@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_softrl.common.observations import Observations, network_space
+from sb3_softrl.policies.dueling import Dueling
 
 # A larger Box is taken to be some kind of picture.
 MOST_FEATURES = 10_000
@@ -33,13 +35,25 @@ def features_of(space: Any, observations: Observations, n_rows: int) -> np.ndarr
 
 
 def is_trained(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and layer.bias is not None and all(p.requires_grad for p in layer.parameters())
+    biased = (type(layer) is nn.Linear and layer.bias is not None) or (type(layer) is nn.LSTM and layer.bias)
+    return biased and all(p.requires_grad for p in layer.parameters())
+
+
+@dataclass(frozen=True)
+class LstmInput:
+    """The linear map through which an LSTM reads its input, with the attributes of a ``Linear``."""
+
+    lstm: Any
+    weight = property(lambda self: self.lstm.weight_ih_l0)
+    bias = property(lambda self: self.lstm.bias_ih_l0)
+    in_features = property(lambda self: self.lstm.input_size)
+    out_features = property(lambda self: 4 * self.lstm.hidden_size)
 
 
 def last_layer(network: nn.Module) -> list[nn.Linear]:
     """The network's output layer, if it ends in a plain and trained one."""
-    *_, last = network.modules()
-    return [last] if is_trained(last) else []  # type: ignore[list-item]
+    *_, last = (module for module in network.modules() if type(module) is not Dueling)
+    return [last] if type(last) is nn.Linear and is_trained(last) else []
 
 
 def input_layers(
@@ -62,6 +76,8 @@ def input_layers(
     found = {}
 
     def watch(layer: Any, inputs: tuple[th.Tensor, ...]) -> None:
+        if type(layer) is nn.LSTM:
+            layer, inputs = LstmInput(layer), (inputs[0][0],) if isinstance(inputs[0], th.Tensor) else ()
         if inputs and inputs[0].shape == (len(rows), layer.in_features):
             columns = np.array([index.get(tuple(column), -1) for column in inputs[0].T.tolist()])
             if (columns >= 0).any():

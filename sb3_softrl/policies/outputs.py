@@ -1,6 +1,6 @@
 """What a loss sees of the networks as they are now. Each quantity is computed when it is first read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch as th
@@ -31,7 +31,7 @@ class PolicyOutputs:
         log_probs = torch_distributions.log_prob(self._family, self._params, self._actions)
         if not self._family.squashed:
             return log_probs
-        return log_probs - torch_distributions.log_tanh_slope(self._actions).sum(dim=1)
+        return log_probs - torch_distributions.log_tanh_slope(self._actions[:, len(self._family.parts) :]).sum(dim=1)
 
     @cached_property
     def entropy(self) -> th.Tensor:
@@ -47,8 +47,23 @@ class PolicyOutputs:
 class QOutputs:
     """The Q-network on a batch, with gradients. V and π respect the masks and the prior."""
 
-    def __init__(self, here: QSource, there: QSource, actions: th.Tensor, temperature: float) -> None:
-        self._here, self._there, self._actions, self._temperature = here, there, actions[:, None], temperature
+    def __init__(
+        self,
+        here: QSource,
+        there: QSource,
+        actions: th.Tensor,
+        temperature: float,
+        parts: Sequence[slice] = (slice(None),),
+    ) -> None:
+        self._here, self._there, self._temperature, self._parts = here, there, temperature, parts
+        self._actions = actions.reshape(len(actions), -1)
+
+    def _soft_value(self, q: th.Tensor, log_prior: th.Tensor | None) -> th.Tensor:
+        terms = [
+            soft_value(q[:, part], self._temperature, None if log_prior is None else log_prior[:, part])
+            for part in self._parts
+        ]
+        return sum(terms[1:], terms[0])
 
     @cached_property
     def _present(self) -> tuple[th.Tensor, th.Tensor | None]:
@@ -56,24 +71,23 @@ class QOutputs:
 
     @property
     def q_values(self) -> th.Tensor:
-        """Q(s, ·), (n, A), forbidden actions included."""
+        """Q(s, ·), (n, A), forbidden actions included. Where Q is a sum over components, these are its terms."""
         return self._present[0]
 
     @cached_property
     def q(self) -> th.Tensor:
         """Q(s, a) of the actions taken, (n,)."""
-        return self.q_values.gather(1, self._actions)[:, 0]
+        return self.q_values.gather(1, self._actions).sum(dim=1)
 
     @cached_property
     def values(self) -> th.Tensor:
         """``V(s) = τ·log Σₐ prior·exp(Q/τ)``, (n,)."""
-        return soft_value(self.q_values, self._temperature, self._present[1])
+        return self._soft_value(*self._present)
 
     @cached_property
     def next_values(self) -> th.Tensor:
         """V(s'), (n,), from the same network. The target network's is in the batch's ``targets``."""
-        q, log_prior = self._there()
-        return soft_value(q, self._temperature, log_prior)
+        return self._soft_value(*self._there())
 
     @cached_property
     def log_probs(self) -> th.Tensor:
@@ -83,4 +97,4 @@ class QOutputs:
         log_ratio, log_prior = (self.q - self.values) / self._temperature, self._present[1]
         if log_prior is None:
             return log_ratio
-        return log_ratio + log_prior.expand_as(self.q_values).gather(1, self._actions)[:, 0]
+        return log_ratio + log_prior.expand_as(self.q_values).gather(1, self._actions).sum(dim=1)

@@ -10,6 +10,7 @@ from scipy.special import log_ndtr
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_softrl.common.observations import Observations, arrays_of
+from sb3_softrl.common.structures import has_box, leaves_of
 from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
 from sb3_softrl.policies.masks import require_a_choice
 
@@ -22,9 +23,13 @@ class Prior:
     reads_observations = False
     # A model as the prior forbids the actions whose probability is less than this share of the largest.
     cutoff = 0.0
+    # Whether it has to see each step once, and in order.
+    remembers = False
+    # A prior of probabilities is uniform in each Box dimension, whose length is 2.
+    _log_length = 0.0
 
     def __init__(self, parts: Sequence[slice]) -> None:
-        self._parts = parts
+        self.parts = parts
 
     def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
         """The actions that both the masks and the prior permit; ``None`` if that is all of them."""
@@ -37,43 +42,47 @@ class Prior:
     def log_density(
         self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray | float:
-        """log prior of the actions taken. For Box actions it is a density over the values before squashing."""
-        if isinstance(family, Gaussian):
-            return log_tanh_slope(actions).sum(axis=1)
-        log_probs = self.log_probs(observations, masks)
+        """log prior of the actions taken. For Box dimensions it is a density over the values before squashing."""
+        terms = self._of_choices(self.log_probs(observations, masks), actions) if self.parts else 0.0
+        if not family.box:
+            return terms
+        return terms + (log_tanh_slope(actions[:, len(self.parts) :]) - self._log_length).sum(axis=1)
+
+    def _of_choices(self, log_probs: np.ndarray | None, actions: np.ndarray) -> np.ndarray | float:
         if log_probs is None:
             return 0.0
-        columns = actions.reshape(len(actions), -1) + [part.start for part in self._parts]
-        return np.take_along_axis(log_probs, columns, axis=1).sum(axis=1)
+        choices = actions.reshape(len(actions), -1)[:, : len(self.parts)].astype(np.int64, copy=False)
+        return np.take_along_axis(log_probs, choices + [part.start for part in self.parts], axis=1).sum(axis=1)
 
     def max_entropy(self, space: spaces.Space) -> float:
         """The entropy that a policy tends to as τ grows."""
-        if isinstance(space, spaces.Box):
-            return space.low.size * float(np.log(2))
-        return float(sum(np.log(part.stop - part.start) for part in self._parts))
+        n_normals = sum(leaf.low.size for _, leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
+        return n_normals * float(np.log(2)) + self._choice_entropy()
+
+    def _choice_entropy(self) -> float:
+        return float(sum(np.log(part.stop - part.start) for part in self.parts))
 
     def check_target_entropy(self, target: float, space: spaces.Space) -> None:
-        highest = self.max_entropy(space)
-        if target > highest + 1e-6 or (self._parts and target <= 0):
+        highest, discrete = self.max_entropy(space), not has_box(space)
+        if target > highest + 1e-6 or (discrete and target <= 0):
             raise ValueError(
-                f"target_entropy must be {'above 0 and ' if self._parts else ''}at most {highest:.4f} nats, "
+                f"target_entropy must be {'above 0 and ' if discrete else ''}at most {highest:.4f} nats, "
                 f"the largest possible entropy, got {target}"
             )
 
     def _renormalized(self, logits: np.ndarray) -> np.ndarray:
-        require_a_choice(logits > -np.inf, self._parts, "The prior gives no probability to any action the mask allows")
-        return np.concatenate([log_softmax(logits[:, part]) for part in self._parts], axis=1)
+        require_a_choice(logits > -np.inf, self.parts, "The prior gives no probability to any action the mask allows")
+        return np.concatenate([log_softmax(logits[:, part]) for part in self.parts], axis=1)
 
 
 class UniformBoxPrior(Prior):
-    def log_density(
-        self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
-    ) -> np.ndarray:
-        return (log_tanh_slope(actions) - np.log(2)).sum(axis=1)
+    _log_length = np.log(2)
 
 
 class VectorPrior(Prior):
     """The same probabilities in every state."""
+
+    _log_length = np.log(2)
 
     def __init__(self, parts: Sequence[slice], probabilities: np.ndarray) -> None:
         super().__init__(parts)
@@ -89,7 +98,7 @@ class VectorPrior(Prior):
     def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
         return self._log_probs if masks is None else self._renormalized(np.where(masks, self._log_probs, -np.inf))
 
-    def max_entropy(self, space: spaces.Space) -> float:
+    def _choice_entropy(self) -> float:
         log_probs = self._log_probs[self._log_probs > -np.inf]
         return -float(np.exp(log_probs) @ log_probs)
 
@@ -97,10 +106,10 @@ class VectorPrior(Prior):
 class _StatePrior(Prior):
     """Probabilities that depend on the state."""
 
-    reads_observations = True
+    reads_observations, _log_length = True, np.log(2)
 
     def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
-        return self.log_probs(observations, masks) > -np.inf if self._parts else None  # type: ignore[operator, return-value]
+        return self.log_probs(observations, masks) > -np.inf if self.parts else None  # type: ignore[operator, return-value]
 
     def _from_probabilities(self, probabilities: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         with np.errstate(divide="ignore"):
@@ -130,37 +139,51 @@ class FunctionPrior(_StatePrior):
         self._function = function
 
     def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        shape, result = (len(arrays_of(observations)[0]), self._parts[-1].stop), self._function(observations)
+        shape, result = (len(arrays_of(observations)[0]), self.parts[-1].stop), self._function(observations)
         probabilities = np.asarray(result.detach().cpu() if isinstance(result, th.Tensor) else result, np.float64)
         if probabilities.shape != shape:
             raise ValueError(
                 f"The function in prior was given a batch of {shape[0]} observations, and must return probabilities "
                 f"of the shape {shape}, got {probabilities.shape}"
             )
-        _require_distributions(probabilities, self._parts)
+        _require_distributions(probabilities, self.parts)
         return self._from_probabilities(probabilities, masks)
 
 
 class ModelPrior(_StatePrior):
     """The policy of a trained model. ``reference`` gives its family and params for observations and their masks."""
 
-    def __init__(self, parts: Sequence[slice], reference: Callable[..., tuple[Family, np.ndarray]]) -> None:
+    def __init__(self, parts: Sequence[slice], reference: Any) -> None:
         super().__init__(parts)
-        self._reference = reference
+        self._reference, self.remembers = reference, reference.remembers
+
+    def gaps(self, logits: np.ndarray) -> np.ndarray:
+        """Each logit less the largest of its part."""
+        return np.concatenate(
+            [logits[:, one] - logits[:, one].max(axis=1, keepdims=True) for one in self.parts], axis=1
+        )
 
     def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        _, logits = self._reference(observations, masks)
+        return self._from_params(self._reference(observations, masks)[1])
+
+    def _from_params(self, params: np.ndarray) -> np.ndarray:
+        logits = params[:, : self.parts[-1].stop]
         if self.cutoff:
-            logits = np.where(logits >= logits.max(axis=1, keepdims=True) + np.log(self.cutoff), logits, -np.inf)
+            logits = np.where(self.gaps(logits) >= np.log(self.cutoff), logits, -np.inf)
         return self._renormalized(np.where(logits > FORBIDDEN / 2, logits, -np.inf))
 
     def log_density(
         self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray | float:
-        if not isinstance(family, Gaussian):
-            return super().log_density(family, observations, masks, actions)
-        theirs, params = self._reference(observations, None)
-        if not isinstance(theirs, Gaussian) or theirs.squashed:
+        theirs, params = self._reference(observations, masks, advance=self.remembers)
+        terms = self._of_choices(self._from_params(params), actions) if self.parts else 0.0
+        if not family.box:
+            return terms
+        return terms + self._of_box(family.box, theirs.box, params[:, family.n_logits :], actions[:, len(self.parts) :])
+
+    @staticmethod
+    def _of_box(family: Gaussian, theirs: Gaussian, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        if theirs.squashed:
             return theirs.log_prob(params, actions)
         # A clipped Gaussian has atoms at the bounds, and so no density. Its stand-in is the truncated Gaussian.
         mean, log_std = theirs.split(params.astype(np.float64))

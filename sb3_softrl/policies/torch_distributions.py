@@ -1,17 +1,17 @@
-"""The families of :mod:`sb3_softrl.policies.distributions` in PyTorch, for autograd and for users."""
+"""The families of :mod:`sb3_softrl.policies.distributions` in PyTorch, for autograd."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
 from torch import distributions as td
 from torch.nn import functional
 
 from sb3_softrl.objectives import categorical_kl, gaussian_kl
 from sb3_softrl.policies.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
+from sb3_softrl.policies.product import Product
 
 SUPPORTED = (
     sb3.CategoricalDistribution,
@@ -25,6 +25,8 @@ SUPPORTED = (
 def params_of(distribution: sb3.Distribution) -> th.Tensor:
     """The params of one of SB3's distributions."""
     inner = distribution.distribution
+    if isinstance(inner, th.Tensor):
+        return inner
     if isinstance(inner, list):
         return th.cat([part.logits for part in inner], dim=1)  # type: ignore[attr-defined]
     if isinstance(inner, td.Bernoulli):
@@ -57,7 +59,16 @@ def _log_softmax(parts: Sequence[slice], logits: th.Tensor) -> th.Tensor:
     return th.cat([logits[:, part].log_softmax(dim=1) for part in parts], dim=1)
 
 
+def _total(terms: list[th.Tensor]) -> th.Tensor:
+    return sum(terms[1:], terms[0])
+
+
 def log_prob(family: Family, params: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    if isinstance(family, Product):
+        taken = [actions[:, values] if side.box else actions[:, values].long() for side, _, values in family.sides]
+        return _total(
+            [log_prob(side, params[:, own], one) for (side, own, _), one in zip(family.sides, taken, strict=True)]
+        )
     if isinstance(family, Gaussian):
         mean, log_std = params.chunk(2, dim=1)
         return -(0.5 * ((actions - mean) / log_std.exp()) ** 2 + log_std + HALF_LOG_2PI).sum(dim=1)
@@ -73,6 +84,8 @@ def log_tanh_slope(u: th.Tensor) -> th.Tensor:
 
 
 def entropy(family: Family, params: th.Tensor) -> th.Tensor:
+    if isinstance(family, Product):
+        return _total([entropy(side, params[:, own]) for side, own, _ in family.sides])
     if not isinstance(family, Gaussian):
         log_p = _log_softmax(family.parts, params)
         return -(log_p.exp() * log_p).sum(dim=1)
@@ -85,49 +98,10 @@ def entropy(family: Family, params: th.Tensor) -> th.Tensor:
 
 
 def kl(family: Family, old: th.Tensor, new: th.Tensor) -> th.Tensor:
+    if isinstance(family, Product):
+        return _total([kl(side, old[:, own], new[:, own]) for side, own, _ in family.sides])
     if isinstance(family, Gaussian):
         return gaussian_kl(*old.chunk(2, dim=1), *new.chunk(2, dim=1))
     if isinstance(family, Categorical):
         return categorical_kl(old, new)
     return th.stack([categorical_kl(old[:, part], new[:, part]) for part in family.parts]).sum(dim=0)
-
-
-class _SquashedNormal(td.TransformedDistribution):
-    """In float32 tanh rounds to ±1, whose density is not finite. Such an action counts as the nearest one inside."""
-
-    def log_prob(self, value: th.Tensor) -> th.Tensor:
-        normal: Any = self.base_dist
-        centre, radius = self.transforms[1].loc, self.transforms[1].scale  # type: ignore[attr-defined]
-        eps, varies = th.finfo(th.float32).eps, radius > 0  # A dimension with equal bounds has no say.
-        offset, scale = value - centre, th.where(varies, radius, 1)
-        u = (offset / scale).clamp(eps / 2 - 1, 1 - eps / 2).atanh()
-        terms = th.where(varies, normal.base_dist.log_prob(u) - log_tanh_slope(u) - scale.log(), 0)
-        terms = terms.masked_fill(offset.abs() - radius > eps * centre.abs() + eps * radius, -math.inf)
-        return terms.reshape(*terms.shape[: terms.ndim - len(self.event_shape)], -1).sum(dim=-1)
-
-
-def as_distribution(family: Family, space: spaces.Space, params: th.Tensor) -> td.Distribution:
-    """A distribution whose batch shape is ``params.shape[:-1]`` and whose event is one whole action.
-
-    Discrete choices count from 0. A squashed Gaussian is over the env's box; any other is not clipped.
-    """
-    if isinstance(family, Gaussian):
-        shape = family.space.shape
-        mean, log_std = (half.reshape(*params.shape[:-1], *shape) for half in params.chunk(2, dim=-1))
-        normal = td.Independent(td.Normal(mean, log_std.exp()), len(shape))
-        if not family.squashed:
-            return normal
-        dtype = params.dtype if max(family.high.max(), -family.low.min()) <= th.finfo(params.dtype).max else th.float64
-        centre, radius = (params.new_tensor(one, dtype=dtype).reshape(shape) for one in (family.centre, family.radius))
-        return _SquashedNormal(normal, [td.TanhTransform(), td.AffineTransform(centre, radius)])
-    if isinstance(space, spaces.MultiBinary):
-        return td.Independent(td.Bernoulli(logits=params[..., 1::2] - params[..., ::2]), 1)
-    logits = params.masked_fill(params <= FORBIDDEN / 2, -math.inf)
-    if isinstance(family, Categorical):
-        return td.Categorical(logits=logits)
-    widest = max(part.stop - part.start for part in family.parts)
-    padded = [
-        functional.pad(logits[..., part], (0, widest - part.stop + part.start), value=-math.inf)
-        for part in family.parts
-    ]
-    return td.Independent(td.Categorical(logits=th.stack(padded, dim=-2)), 1)

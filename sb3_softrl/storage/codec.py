@@ -21,6 +21,10 @@ _SB3 = "stable_baselines3"
 # Every class that a file may name, as prefix: (module, names). Calling one of them runs no code from elsewhere.
 _CLASSES = {
     "policies": (f"{_SB3}.common.policies", "ActorCriticPolicy ActorCriticCnnPolicy MultiInputActorCriticPolicy"),
+    "recurrent": (
+        "sb3_contrib.common.recurrent.policies",
+        "RecurrentActorCriticPolicy RecurrentActorCriticCnnPolicy RecurrentMultiInputActorCriticPolicy",
+    ),
     "dqn": (f"{_SB3}.dqn.policies", "DQNPolicy CnnPolicy MultiInputPolicy"),
     "mixture": ("sb3_softrl.core.mixture_policy", "MixturePolicy MixtureCnnPolicy MixtureMultiInputPolicy"),
     "layers": (f"{_SB3}.common.torch_layers", "FlattenExtractor NatureCNN CombinedExtractor"),
@@ -119,6 +123,7 @@ def _encode_space(space: Any, field: str) -> dict[str, Any]:
         spaces.MultiDiscrete: lambda: {"nvec": space.nvec, "start": space.start, "dtype": space.dtype.name},
         spaces.MultiBinary: lambda: {"n": space.n},
         spaces.Dict: lambda: {"spaces": dict(space.spaces)},
+        spaces.Tuple: lambda: {"spaces": list(space.spaces)},
     }
     if type(space) not in arguments:
         named = space if hasattr(space, "__qualname__") else type(space)
@@ -189,4 +194,5 @@ _DECODERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "MultiBinary": lambda entries: spaces.MultiBinary(**entries),
     # A list of pairs keeps the order of the keys, and with it the order of the network's inputs.
     "Dict": lambda entries: spaces.Dict(list(entries["spaces"].items())),
+    "Tuple": lambda entries: spaces.Tuple(entries["spaces"]),
 }

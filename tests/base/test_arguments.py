@@ -81,9 +81,9 @@ def test_arguments_that_exclude_each_other():
     ("name", "space", "advice"),
     [
         ("SoftDQN", BOX, "use SoftQL"),
-        ("SoftDQN", spaces.MultiDiscrete([2, 2]), "use KLPPO"),
+        ("SoftDQN", spaces.MultiBinary(2), "use KLPPO"),
         ("SoftQL", spaces.Discrete(2), "use SoftDQN"),
-        ("TRPO", spaces.Tuple([BOX, BOX]), "wrap the env"),
+        ("TRPO", spaces.Sequence(BOX), "wrap the env"),
         ("KLPPO", spaces.Box(-np.inf, np.inf, (1,)), "finite lower and upper bound"),
     ],
 )
@@ -130,7 +130,7 @@ def test_a_layer_needs_a_width():
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        (spaces.Tuple([BOX, BOX]), r"Tuple\(.*FlattenObservation"),
+        (spaces.MultiDiscrete([[2, 2]]), r"MultiDiscrete\(.*FlattenObservation"),
         (spaces.Dict({"a": BOX, "b": spaces.Sequence(BOX)}), r"Sequence.* under the key 'b'.*FilterObservation"),
         (spaces.Sequence(BOX), "TransformObservation"),
     ],

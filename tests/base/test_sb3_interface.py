@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import A2C, DQN
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
@@ -137,8 +136,6 @@ def test_what_a_custom_policy_cannot_change_is_not_ignored():
         small("KLPPO", policy=Greedy)
     with pytest.raises(TypeError, match="got WithLazy with Lazy"):
         small("KLPPO", policy=WithLazy)
-    with pytest.raises(TypeError, match="Recurrent policies are not supported"):
-        small("KLPPO", policy=RecurrentActorCriticPolicy)
 
 
 def test_a_replay_buffer_needs_vec_normalize_outermost():

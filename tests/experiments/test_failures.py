@@ -316,7 +316,7 @@ def test_an_import_that_fails_inside_the_users_module_is_shown(options, tmp_path
     ("space", "message"),
     [
         (gym.spaces.Dict(image=gym.spaces.Box(0, 1), mission=gym.spaces.Text(9)), "'mission' is not supported; wrap"),
-        (gym.spaces.Tuple([gym.spaces.Discrete(2)] * 2), "Tuple.*FlattenObservation"),
+        (gym.spaces.MultiDiscrete([[2, 2]]), "MultiDiscrete.*FlattenObservation"),
     ],
 )
 def test_a_fault_of_the_envs_space_is_not_blamed_on_the_shipped_config(space, message, tmp_path, monkeypatch):

@@ -165,7 +165,7 @@ def test_a_rewards_offset_counts_only_if_episodes_differ_in_length(rewards, ends
     ],
 )
 def test_random_play_keeps_to_the_masks(space, mask, action):
-    assert _allowed_action(space, np.array(mask), np.random.default_rng(0)).tolist() == action
+    assert _allowed_action(space, np.array(mask), np.random.default_rng(0)).tolist() == [action]
 
 
 @pytest.mark.parametrize(

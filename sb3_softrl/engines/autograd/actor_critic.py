@@ -28,13 +28,6 @@ _PLAIN_HEADS = (CategoricalDistribution, DiagGaussianDistribution, SquashedDiagG
 _POLICY_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
 
 
-def _pieces(observations: Observations) -> list[slice]:
-    arrays = arrays_of(observations)
-    count = len(arrays[0])
-    rows = max(1, _PIECE * count // sum(array.size for array in arrays))
-    return [slice(start, start + rows) for start in range(0, count, rows)]
-
-
 class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
     def __init__(self, policy: ActorCriticPolicy, observation_space: spaces.Space, family: Family) -> None:
         super().__init__(policy, observation_space)
@@ -52,6 +45,12 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
 
     def _trainable_ids(self) -> list[int]:
         return [id(parameter) for parameter in self._policy.parameters() if parameter.requires_grad]
+
+    def _pieces(self, observations: Observations) -> list[slice]:
+        arrays = arrays_of(observations)
+        count = len(arrays[0])
+        rows = max(1, _PIECE * count // sum(array.size for array in arrays))
+        return [slice(start, start + rows) for start in range(0, count, rows)]
 
     def _forward(self, inputs: Any, masks: np.ndarray | None, actor: bool, critic: bool) -> tuple[Any, Any]:
         """The params and the values; ``None`` for the one not asked for."""
@@ -76,7 +75,9 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         return self._masked(params, masks), values
 
     def _masked(self, params: Any, masks: np.ndarray | None) -> Any:
-        return params if params is None or masks is None else th.where(self.tensor(masks), params, FORBIDDEN)
+        if params is None or masks is None:
+            return params
+        return th.where(self.tensor(self.family.covering(masks)), params, FORBIDDEN)
 
     def _evaluate_actions(self, inputs: Any, batch: RolloutBatch) -> tuple[th.Tensor, th.Tensor]:
         """The params and the values, from the method through which SB3 trains a policy."""
@@ -111,7 +112,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
                 actor,
                 critic,
             )
-            for piece in _pieces(observations)
+            for piece in self._pieces(observations)
         ]
         return [None if parts[0] is None else th.cat(parts).cpu().numpy() for parts in zip(*pieces, strict=True)]
 
@@ -196,7 +197,7 @@ class AutogradPolicyEngine(AutogradEngine, PolicyEngine):
         actor = self.actor_parameters()
         objective = objective._replace(divisor=objective.divisor or batch.size)
         gradient = np.zeros_like(self.actor_weights())
-        for piece in _pieces(batch.observations):
+        for piece in self._pieces(batch.observations):
             loss, _ = self._loss(objective, batch.rows(piece), training=False)  # type: ignore[misc]
             require_finite("loss", loss.item())
             gradient += _flatten(th.autograd.grad(loss, actor)).cpu().numpy()

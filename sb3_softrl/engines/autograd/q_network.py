@@ -26,7 +26,8 @@ class AutogradQEngine(AutogradEngine, QEngine):
     ) -> tuple[float, np.ndarray]:
         total, all_errors = 0.0, []
         for rows in (slice(start, start + batch_size) for start in range(0, len(targets), batch_size)):
-            q = self._forward(select_rows(observations, rows)).gather(1, self.tensor(actions[rows])[:, None])[:, 0]
+            picks = self.tensor(actions.reshape(len(actions), -1)[rows])
+            q = self._forward(select_rows(observations, rows)).gather(1, picks).sum(dim=1)
             errors = q - self.tensor(targets[rows])
             loss = (errors.square() if weights is None else self.tensor(weights[rows]) * errors.square()).mean()
             self.step(loss, max_grad_norm)

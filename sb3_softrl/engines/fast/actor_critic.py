@@ -19,7 +19,7 @@ from sb3_softrl.engines.fast.network import NO_INDICES, NO_MASKS, NO_NUMBERS, Ne
 from sb3_softrl.engines.fast.sampling import Sampler
 from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian
+from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
 _ACTOR, _CRITIC = 0, 1
 _VALUES_ALONE = Surrogate(value_weight=1.0)
@@ -27,14 +27,10 @@ _VALUES_ALONE = Surrogate(value_weight=1.0)
 
 def _sources(family: Family, binary: bool) -> list[int]:
     """Where each param comes from. The weights' vector begins with log σ."""
-    if isinstance(family, Gaussian):
-        return [*range(family.size), *(CONSTANT - 1 - index for index in range(family.size))]
-    params = range(family.parts[-1].stop)
-    return [index // 2 if index % 2 else CONSTANT for index in params] if binary else [*params]
-
-
-def _masked(params: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    return params if masks is None else np.where(masks, params, np.float32(FORBIDDEN))
+    if binary:
+        return [index // 2 if index % 2 else CONSTANT for index in range(family.n_logits)]
+    n_normals = family.box.size if family.box else 0
+    return [*range(family.n_logits + n_normals), *(CONSTANT - 1 - index for index in range(n_normals))]
 
 
 class FastPolicyEngine(FastEngine, PolicyEngine):
@@ -52,8 +48,11 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         self._actor_gradient, self._critic_gradient = gradient[:split], gradient[split:]
         self._fingerprint = Fingerprint(policy)
 
+    def _masked(self, params: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        return params if masks is None else np.where(self.family.covering(masks), params, np.float32(FORBIDDEN))
+
     def params(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        return _masked(self._actor.params(observations), masks)
+        return self._masked(self._actor.params(observations), masks)
 
     def values(self, observations: Observations) -> np.ndarray:
         return self._critic.params(observations)[:, 0]
@@ -84,7 +83,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
     # Steps on the losses that the kernels know.
 
     def _decisions(self, objective: Surrogate, batch: RolloutBatch, columns: np.ndarray) -> Decisions:
-        masks = NO_MASKS if batch.masks is None else plain(batch.masks, 2, bool)
+        masks = NO_MASKS if batch.masks is None else plain(self.family.covering(batch.masks), 2, bool)
         rows = plain(batch.actions.reshape(batch.size, -1), 2), plain(batch.old_params, 2)
         numbers = plain(batch.old_log_probs), plain(batch.advantages)
         weights = float(objective.kl_weight), float(objective.entropy_weight)
@@ -145,7 +144,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         if loss is None:
             return next(iter(self._descend_in_turn(objective, batch, batch.size)), None)
         actor, critic = Traces(), Traces()
-        params = th.from_numpy(_masked(self._actor.params(batch.observations, actor), batch.masks))
+        params = th.from_numpy(self._masked(self._actor.params(batch.observations, actor), batch.masks))
         values = th.from_numpy(self._critic.params(batch.observations, critic)[:, 0])
         result = self._loss_at(params.requires_grad_(), values.requires_grad_(), objective, batch, loss)
         if result is None:
@@ -193,7 +192,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
     def fisher(self, batch: RolloutBatch) -> Callable[[np.ndarray], np.ndarray]:
         # The Gauss-Newton form, Jᵀ·M·J·v, with J the network's Jacobian and M the distribution's Fisher matrix.
         traces: Traces = []
-        metric = self.family.fisher(_masked(self._actor.params(batch.observations, traces), batch.masks))
+        metric = self.family.fisher(self._masked(self._actor.params(batch.observations, traces), batch.masks))
 
         def product(vector: np.ndarray) -> np.ndarray:
             self._actor_gradient.fill(0)

@@ -20,17 +20,20 @@ from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.policies.dueling import Dueling
+from sb3_softrl.policies.product_head import ProductDistribution
 
 _POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, DQNPolicy, MultiInputPolicy)
 _EXTRACTORS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
 _ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU)
-_MODULES = (*_POLICIES, *_EXTRACTORS, *_ACTIVATIONS, QNetwork, MlpExtractor, nn.Sequential, nn.Linear)
+_MODULES = (*_POLICIES, *_EXTRACTORS, *_ACTIVATIONS, QNetwork, Dueling, MlpExtractor, nn.Sequential, nn.Linear)
 _DISTRIBUTIONS = (
     distributions.BernoulliDistribution,
     distributions.CategoricalDistribution,
     distributions.DiagGaussianDistribution,
     distributions.MultiCategoricalDistribution,
     distributions.SquashedDiagGaussianDistribution,
+    ProductDistribution,
 )
 _FORWARD_HOOKS, _BACKWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks"), ("_backward_hooks", "_backward_pre_hooks")
 _TENSOR_FLAGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -101,6 +104,7 @@ def _only_flattens(extractor: Any, space: Any) -> bool:
 
 
 def _is_plain(stack: Sequence[Any]) -> bool:
+    stack = stack[:-1] if type(stack[-1]) is Dueling else stack
     linear = all(type(one) is nn.Linear and getattr(one.bias, "shape", 0) == one.weight.shape[:1] for one in stack[::2])
     return (
         linear and len(stack) % 2 == 1 and all(type(one) in _ACTIVATIONS and alpha_of(one) >= 0 for one in stack[1::2])

@@ -1,6 +1,7 @@
 """A stack of torch layers as the kernels run it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ from sb3_softrl.engines.fast.coverage import alpha_of
 from sb3_softrl.engines.fast.flat import FlatWeights, aligned_zeros
 from sb3_softrl.engines.fast.kernels import activations, compiling, mlp
 from sb3_softrl.engines.fast.kernels.losses import Targets
+from sb3_softrl.policies.dueling import Dueling
 
 # Pieces of a batch, each with what the layers computed on it.
 Traces = list[tuple[slice, np.ndarray]]
 
-NO_NUMBERS, NO_INDICES, NO_MASKS = np.zeros(0, np.float32), np.zeros(0, np.int64), np.zeros((0, 0), bool)
+NO_NUMBERS, NO_INDICES, NO_MASKS = np.zeros(0, np.float32), np.zeros((0, 0), np.int64), np.zeros((0, 0), bool)
 # Python cannot answer Ctrl-C during a kernel's call, so each takes about this many multiplications at most.
 _WORK = 2**27
 _FLOAT = np.dtype(np.float32)
 _ACTIVATIONS = {nn.Tanh: activations.TANH, nn.ReLU: activations.LEAKY, nn.LeakyReLU: activations.LEAKY}
-_ACTIVATIONS |= {nn.ELU: activations.ELU, type(None): activations.LINEAR}
+_ACTIVATIONS |= {nn.ELU: activations.ELU, Dueling: activations.DUELING, type(None): activations.LINEAR}
 
 
 class Network:
@@ -39,14 +41,15 @@ class Network:
         sources: Sequence[int] | None = None,
     ) -> None:
         self._kernels, layers, row = compiling.load(), [], 0
-        for linear, after in zip(stack[::2], [*stack[1::2], None], strict=True):
+        for linear, after in zip_longest(stack[::2], stack[1::2]):
             (n_out, n_in), alpha = linear.weight.shape, alpha_of(after)
             layers.append((n_in, n_out, weights.start_of(linear.weight), row, _ACTIVATIONS[type(after)], alpha))
             row += n_in
-        table, places = np.array(layers, mlp.LAYER), np.array(sources or range(n_out), np.int64)
+        n_used = n_out - (type(after) is Dueling)
+        table, places = np.array(layers, mlp.LAYER), np.array(sources or range(n_used), np.int64)
         self.n_params, self._columns, height = len(places), columns, row + n_out
         if table["n_in"].tolist() != [np.maximum(columns.categories, 1).sum(), *table["n_out"][:-1]] or (
-            places.max() != n_out - 1
+            places.max() != n_used - 1
         ):
             raise ValueError(f"The layers {stack} do not fit each other, or the observation and action spaces")
         # A narrow network's chunk stays in the first-level cache, and a wide one's weights are read half as often.

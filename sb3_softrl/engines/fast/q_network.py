@@ -56,7 +56,10 @@ class FastQEngine(FastEngine, QEngine):
         batch_size: int,
     ) -> tuple[float, np.ndarray]:
         total, errors = 0.0, np.empty(len(targets), np.float32)
-        picks, shares = plain(actions, 1, np.int64), NO_NUMBERS if weights is None else plain(weights)
+        picks, shares = (
+            plain(actions.reshape(len(actions), -1), 2, np.int64),
+            NO_NUMBERS if weights is None else plain(weights),
+        )
         steps = Targets(self._columns.of(observations), picks, plain(targets), shares, NO_NUMBERS, errors, np.inf)
         with self._optimizer.stepping(max_grad_norm, self.coordinates) as step:
             for start in range(0, len(targets), batch_size):

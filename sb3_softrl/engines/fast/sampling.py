@@ -9,19 +9,19 @@ from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.kernels import compiling
 from sb3_softrl.engines.fast.kernels.heads import CHOICE, HEAD, NORMAL, SQUASHED
 from sb3_softrl.engines.fast.network import NO_MASKS
-from sb3_softrl.policies.distributions import Categorical, Family, Gaussian
+from sb3_softrl.policies.distributions import Categorical, Family
 
 _INDEX = np.dtype(np.int64)
 
 
 class Sampler:
     def __init__(self, family: Family) -> None:
-        if isinstance(family, Gaussian):
-            heads = [(SQUASHED if family.squashed else NORMAL, first, family.size) for first in range(family.size)]
-        else:
-            heads = [(CHOICE, part.start, part.stop - part.start) for part in family.parts]
-        self.heads, self._size = np.array(heads, HEAD), len(heads)
-        self._kernels, self._discrete, self._single = compiling.load(), bool(family.parts), type(family) is Categorical
+        heads = [(CHOICE, part.start, part.stop - part.start) for part in family.parts]
+        self._size, self._n_logits, self._n_normals = len(heads), family.n_logits, family.box.size if family.box else 0
+        kind = SQUASHED if family.squashed else NORMAL
+        heads += [(kind, self._n_logits + index, self._n_normals) for index in range(self._n_normals)]
+        self.heads, self._kernels, self._single = np.array(heads, HEAD), compiling.load(), type(family) is Categorical
+        self._choices = self.heads[: self._size]
         # The last generator, which is kept alive, and its two addresses.
         self._source: tuple[Any, ...] = None, 0, 0
 
@@ -29,10 +29,21 @@ class Sampler:
         self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator, scale: float = 1.0
     ) -> np.ndarray:
         """``params`` are a network's own result, or have come through ``plain``. Logits are over ``scale``."""
-        if not self._discrete:
-            actions = rng.standard_normal((len(params), self._size), np.float32)
-            self._kernels.add_noise(params, actions)
-            return actions
+        if not self._n_normals:
+            return self._choose(params, masks, rng, scale)
+        if not self._size:
+            return self._spread(params, rng)
+        choices = self._choose(plain(params[:, : self._n_logits], 2), masks, rng, scale)
+        return np.concatenate([choices, self._spread(plain(params[:, self._n_logits :], 2), rng)], 1, dtype=np.float32)
+
+    def _spread(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        actions = rng.standard_normal((len(params), self._n_normals), np.float32)
+        self._kernels.add_noise(params, actions)
+        return actions
+
+    def _choose(
+        self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator, scale: float
+    ) -> np.ndarray:
         known, function, state = self._source
         if rng is not known:
             interface: Any = rng.bit_generator.ctypes
@@ -40,5 +51,5 @@ class Sampler:
             self._source = rng, function, state
         choices = np.empty(len(params) * self._size, _INDEX)
         allowed = NO_MASKS if masks is None else plain(masks, 2, bool)
-        self._kernels.choose(self.heads, params, allowed, scale, function, state, choices)
+        self._kernels.choose(self._choices, params, allowed, scale, function, state, choices)
         return choices if self._single else choices.reshape(-1, self._size)

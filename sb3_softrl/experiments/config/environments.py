@@ -29,7 +29,9 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_softrl.common.spaces import check_observation_space
+from sb3_softrl.common.structures import is_nested
 from sb3_softrl.envs import InfoActionMask
+from sb3_softrl.envs.unnest import UnnestObservation
 from sb3_softrl.experiments.config import zoo_envs
 from sb3_softrl.experiments.config.expressions import import_name, to_objects
 from sb3_softrl.experiments.config.keywords import Keywords
@@ -176,6 +178,7 @@ def make_env(
         for wrapper in wrappers:
             env = wrapper(env)
         if not (vec_wrappers and isinstance(env.observation_space, gym.spaces.Tuple)):  # one of them may convert it
+            env = UnnestObservation(env) if is_nested(env.observation_space) else env
             check_observation_space(env.observation_space)
         if wrappers and not is_wrapped(env, EpisodicLifeEnv):  # in Atari a lost life is not the end of the game
             env = RecordCutEpisodes(env, monitor)

@@ -14,6 +14,7 @@ import numpy as np
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.common.arguments import check_net_arch
 from sb3_softrl.common.schedules import parse_schedule
 from sb3_softrl.experiments.config.expressions import Name, import_name, parse_expression, to_objects, to_plain
@@ -214,7 +215,10 @@ def model_arguments(config: dict[str, Any], cls: Any, action_space: gym.Space | 
     if arguments.get("policy_kwargs"):
         policy = cls.policy_aliases.get(arguments["policy"], arguments["policy"])
         with blame("policy_kwargs"):
-            arguments["policy_kwargs"] = Keywords.of(policy).fit(arguments["policy_kwargs"])
+            keywords = Keywords.of(policy)
+            if issubclass(cls, SoftOffPolicyAlgorithm) and gym.spaces.Discrete in cls._action_spaces:
+                keywords.kinds["dueling"] = {bool}  # The model takes it, for any Q-network.
+            arguments["policy_kwargs"] = keywords.fit(arguments["policy_kwargs"])
     if config.get("noise_type"):
         if not isinstance(action_space, gym.spaces.Box) or "noise_std" not in config:
             raise ExperimentError("noise_type needs noise_std, and an env with Box actions")

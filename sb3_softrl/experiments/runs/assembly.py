@@ -203,8 +203,9 @@ def new_model(cls: Any, run: Run, env: Any, start: WarmStart | None, data: Datas
 
 def _policy_for(space: spaces.Space, policy: str | type, cls: Any) -> str | type:
     """A ``default`` block cannot know the env's observations, so its ``MlpPolicy`` must serve for a Dict too."""
-    if policy == "MlpPolicy" and isinstance(space, spaces.Dict) and "MultiInputPolicy" in cls.policy_aliases:
-        return "MultiInputPolicy"
+    if policy in ("MlpPolicy", "MlpLstmPolicy") and isinstance(space, spaces.Dict):
+        for_dicts = str(policy).replace("Mlp", "MultiInput")
+        return for_dicts if for_dicts in cls.policy_aliases else policy
     if isinstance(policy, str) and policy.startswith("MultiInput") and not isinstance(space, spaces.Dict):
         raise ExperimentError(
             f"policy {policy} is for Dict observations, and this env's are {type(space).__name__}; "

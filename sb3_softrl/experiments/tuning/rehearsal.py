@@ -13,7 +13,9 @@ from sb3_softrl.experiments.errors import ExperimentError, blame_setting
 from sb3_softrl.experiments.runs.assembly import constructor_code, new_model
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.plugins import get_algorithm
+from sb3_softrl.policies.distributions import FORBIDDEN
 from sb3_softrl.policies.masks import mask_source
+from sb3_softrl.policies.product import family_of
 
 _STEPS = 2000
 
@@ -53,24 +55,19 @@ def _play_at_random(env: VecEnv, steps: int, seed: int) -> tuple[np.ndarray, np.
     env.reset()
     for step in range(steps):
         action = space.sample() if masks is None else _allowed_action(space, np.ravel(masks()[0]), rng)
-        _, reward, done, _ = env.step(np.array([action]))
+        _, reward, done, _ = env.step(action if masks else np.array([action]))
         rewards[step], ends[step] = reward[0], done[0]
     return rewards, ends
 
 
 def _allowed_action(space: spaces.Space, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if isinstance(space, spaces.Discrete):
-        sizes, start = np.array([space.n]), np.array([space.start])
-    elif isinstance(space, spaces.MultiDiscrete):
-        sizes, start = space.nvec.ravel(), space.start.ravel()
-    elif isinstance(space, spaces.MultiBinary):
-        sizes = np.full(math.prod(space.shape), 2)
-        start = np.zeros_like(sizes)
-    else:
+    """A batch of one. A Box part is drawn as a new policy would draw it."""
+    family = family_of(space, squashed=True)
+    if not family.parts:
         raise ExperimentError(f"action_masks needs discrete actions, and the action space is {space}")
-    if len(mask) != sizes.sum():
-        raise ExperimentError(f"action_masks must give {sizes.sum()} flags, got {len(mask)}")
-    allowed = [np.flatnonzero(part) for part in np.split(mask, np.cumsum(sizes)[:-1])]
-    if not all(map(len, allowed)):
+    if len(mask) != family.n_logits:
+        raise ExperimentError(f"action_masks must give {family.n_logits} flags, got {len(mask)}")
+    if not all(mask[part].any() for part in family.parts):
         raise ExperimentError("action_masks allows no action")
-    return (start + [rng.choice(choices) for choices in allowed]).astype(space.dtype).reshape(space.shape or ())
+    params = np.append(np.where(mask, 0, FORBIDDEN), np.zeros(2 * family.box.size if family.box else 0))
+    return family.to_env(family.sample(params[None], rng))

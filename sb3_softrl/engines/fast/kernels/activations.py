@@ -5,10 +5,10 @@ from math import factorial, inf
 from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.compiling import inner
-from sb3_softrl.engines.fast.kernels.machine import Floats, power_of_two
+from sb3_softrl.engines.fast.kernels.machine import Floats, at, power_of_two
 
 # ReLU is LEAKY with α = 0.
-LINEAR, TANH, LEAKY, ELU = range(4)
+LINEAR, TANH, LEAKY, ELU, DUELING = range(5)
 ZERO, HALF, ONE, TWO = float32(0), float32(0.5), float32(1), float32(2)
 
 # tanh x ≈ x·P(x²)/Q(x²), fitted up to where a float32 tanh reaches 1. Its relative error is 2e-8 before rounding.
@@ -67,3 +67,27 @@ def times_derivative(kind: int, alpha: float32, y: Floats, x: Floats, n: int) ->
     elif kind == ELU:
         for i in range(n):
             x[i] *= ONE if y[i] > ZERO else y[i] + alpha
+
+
+@inner
+def duel(y: Floats, size: int, n: int) -> None:
+    """``Q = V + A − mean(A)``, in place of ``size`` rows of advantages. The value's row follows, and is spoilt."""
+    value, share = at(y, size * n), float32(1 / size)
+    for i in range(size):
+        for j in range(n):
+            value[j] -= share * y[i * n + j]
+    for i in range(size):
+        for j in range(n):
+            y[i * n + j] += value[j]
+
+
+@inner
+def duel_back(slopes: Floats, size: int, n: int) -> None:
+    """The transpose of :func:`duel`. The value's row starts at 0."""
+    value, share = at(slopes, size * n), float32(1 / size)
+    for i in range(size):
+        for j in range(n):
+            value[j] += slopes[i * n + j]
+    for i in range(size):
+        for j in range(n):
+            slopes[i * n + j] -= share * value[j]

@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     """``count`` samples. Each matrix has a row of ``n`` numbers for each param, or for each dimension of an action."""
 
     n: int
-    count: int
+    count: int  # type: ignore[assignment]
     params: Floats
     old: Floats
     actions: Floats

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.activations import ONE, TWO, ZERO, exp
-from sb3_softrl.engines.fast.kernels.compiling import inner, kernel, record
+from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
 from sb3_softrl.engines.fast.kernels.heads import (
     CHOICE,
     HEADS,
@@ -21,7 +21,6 @@ from sb3_softrl.engines.fast.kernels.heads import (
 )
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
 from sb3_softrl.engines.fast.kernels.mlp import (
-    INDICES,
     MLP,
     NUMBERS,
     ROWS,
@@ -56,7 +55,7 @@ class Targets(NamedTuple):
     """Steps for a critic or a Q-network. ``picks``, ``weights`` and ``old_values`` may be empty."""
 
     columns: Any
-    picks: Any  # which of its outputs each row trains; the first by default
+    picks: Any  # for each row, the outputs whose sum is its value; the first by default
     targets: Any
     weights: Any
     old_values: Any  # a value counts as at most `clip_range` from these
@@ -65,7 +64,7 @@ class Targets(NamedTuple):
 
 
 DECISIONS = record(Decisions, ROWS, MASKS, ROWS, ROWS, NUMBERS, NUMBERS, float, float, float)
-TARGETS = record(Targets, ROWS, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, float)
+TARGETS = record(Targets, ROWS, array(np.int64, 2), NUMBERS, NUMBERS, NUMBERS, NUMBERS, float)
 _CAP = float32(MAX_LOG_RATIO)
 
 
@@ -115,7 +114,7 @@ def add_surrogate(
             gain, bound = ratio * advantages[j], advantages[j] + abs(advantages[j]) * clip_range
             own_gains[j], own_divergences[j] = bound if gain > bound else gain, ratio - ONE - log_ratio
             weights[j] = ZERO if capped | (gain > bound) else -scale * gain  # ∂(ρ·A)/∂log π = ρ·A
-        gains, divergence = gains + total(own_gains, count), divergence + total(own_divergences, count)
+        gains, divergence = gains + float(total(own_gains, count)), divergence + float(total(own_divergences, count))
 
         for d in range(len(heads)):
             if heads[d].kind == CHOICE:
@@ -137,23 +136,26 @@ def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: fl
         raise ValueError("The fields of the batch differ in length")
     if (clipped and len(steps.old_values) < stop) or min(len(steps.targets), len(steps.errors)) < stop:
         raise ValueError("The fields of the batch differ in length")
+    n_picks = steps.picks.shape[1] if picked else 0
     trace, limit, loss = start_of(net.scratch), float32(steps.clip_range), 0.0
     for first in range(start, stop, net.width):
         count = min(net.width, stop - first)
         n = padded(count)
         outputs, in_outputs = forward(net, steps.columns, first, count, trace, n), output_slopes(net, n)
         for j in range(count):
-            row = first + j
-            pick = steps.picks[row] if picked else 0
-            if pick < 0 or pick >= len(net.sources):
-                raise ValueError("An action lies outside the action space")
-            value, weight, flow = outputs[pick * n + j], steps.weights[row] if weighted else ONE, TWO * scale
+            row, value = first + j, ZERO if picked else outputs[j]
+            for k in range(n_picks):
+                if steps.picks[row, k] < 0 or steps.picks[row, k] >= len(net.sources):
+                    raise ValueError("An action lies outside the action space")
+                value += outputs[steps.picks[row, k] * n + j]
+            weight, flow = steps.weights[row] if weighted else ONE, TWO * scale
             change = value - steps.old_values[row] if clipped else ZERO
             if abs(change) > limit:
                 value, flow = steps.old_values[row] + (limit if change > 0 else -limit), ZERO
             steps.errors[row] = error = value - steps.targets[row]
             loss += weight * error * error
-            in_outputs[pick * n + j] = flow * weight * error
+            for k in range(max(n_picks, 1)):
+                in_outputs[(steps.picks[row, k] if picked else 0) * n + j] += flow * weight * error
         backward(net, trace, n)
     return loss
 

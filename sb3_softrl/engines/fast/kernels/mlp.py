@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32
 
-from sb3_softrl.engines.fast.kernels.activations import ONE, ZERO, activate, times_derivative
+from sb3_softrl.engines.fast.kernels.activations import DUELING, ONE, ZERO, activate, duel, duel_back, times_derivative
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
 from sb3_softrl.engines.fast.kernels.products import TILE, add_inner_products, add_product, dot, fill, total, transpose
@@ -76,6 +76,8 @@ def forward(net: Mlp, columns: np.ndarray, first: int, count: int, trace: Floats
                 fill(at(y, i * n), n, bias[i])
             add_product(y, weight, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
         activate(layer.activation, layer.alpha, y, layer.n_out * n)
+        if layer.activation == DUELING:
+            duel(y, layer.n_out - 1, n)
     return y
 
 
@@ -99,6 +101,8 @@ def backward(net: Mlp, trace: Floats, n: int) -> None:
         in_weight = at(start_of(net.gradient), layer.start)
         in_bias = at(in_weight, layer.n_out * layer.n_in)
         times_derivative(layer.activation, layer.alpha, y, in_y, layer.n_out * n)
+        if layer.activation == DUELING:
+            duel_back(in_y, layer.n_out - 1, n)
         if layer.n_in % TILE or layer.n_out < TILE:  # ∂W = ∂y·xᵀ
             add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)
         else:
