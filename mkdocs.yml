@@ -46,6 +46,8 @@ nav:
       - datasets.md
   - Using them:
       - own_env.md
+      - spaces.md
+      - memory.md
       - temperature.md
       - masks.md
       - from_sb3.md

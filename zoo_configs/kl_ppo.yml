@@ -58,6 +58,35 @@ Pendulum-v1:
   kl_target: 0.03
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
 
+# These two hide the velocities, so they need memory. The settings are those of rl-zoo's ppo_lstm.
+CartPoleNoVel-v1:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 1e5
+  n_envs: 8
+  normalize: true
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_0.001
+  clip_range: lin_0.2
+  policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
+
+PendulumNoVel-v1:
+  policy: MlpLstmPolicy
+  n_timesteps: !!float 1e5
+  n_envs: 4
+  normalize: true
+  n_steps: 1024
+  batch_size: 128
+  gamma: 0.9
+  learning_rate: !!float 1e-3
+  clip_range: 0.2
+  use_sde: true
+  sde_sample_freq: 4
+  policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
+
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6

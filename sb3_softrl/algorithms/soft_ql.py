@@ -50,7 +50,7 @@ def _one_step(name: str, value: Any) -> int:
 def _autograd_only(name: str, value: Any) -> Any:
     if value == "numpy":
         raise ValueError(
-            f"{name}='numpy' cannot be used: the NumPy engine has neither a critic of Box actions nor a mixture "
+            f"{name}='numpy' cannot be used: the fast engine has neither a critic of Box actions nor a mixture "
             f"proposal, which SoftQL needs. Use {name}='auto'."
         )
     return SoftOffPolicyAlgorithm._rules["engine"](name, value)

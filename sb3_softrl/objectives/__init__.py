@@ -1,6 +1,6 @@
 """Losses as short pure functions of tensors, and the rules that adapt their coefficients.
 
-They are the reference: the autograd engine calls them, and the NumPy engine's closed forms are tested against them.
+They are the reference: the autograd engine calls them, and the fast engine's closed forms are tested against them.
 """
 
 from sb3_softrl.objectives.coefficients import adapt_kl_coef, adapt_temperature, adapt_temperature_to_kl

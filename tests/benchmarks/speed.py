@@ -28,6 +28,8 @@ DQN = {
     "policy_kwargs": {"net_arch": [64, 64]},
 }
 WIDE_DQN = DQN | {"batch_size": 128, "gradient_steps": 4, "policy_kwargs": {"net_arch": [256, 256]}}
+LSTM_PPO = {"clip_range": 0.2, "n_steps": 1024, "batch_size": 128, "use_sde": True, "sde_sample_freq": 4}
+LSTM_PPO["policy_kwargs"] = {"lstm_hidden_size": 64, "net_arch": [64]}
 CNN_PPO = {"clip_range": 0.2, "n_steps": 128, "batch_size": 32, "n_epochs": 4}
 
 
@@ -47,6 +49,8 @@ class Row(NamedTuple):
         """Which worker runs a side, and on what."""
         job = {"env_id": self.env_id, "arguments": self.arguments, "seed": seed, "n_envs": 1, **self.extra}
         job |= {"warm_up": self.warm_up, "steps": self.steps}
+        if side == "uniform":
+            return self._replace(arguments=self.arguments | {"prioritized_replay": False}).job("ours", seed)
         if side in ("ours", "release"):
             cls = "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
             return side, job | {"cls": cls, "arguments": self.arguments | {"engine": self.engine}}
@@ -93,11 +97,39 @@ ROWS = {
     "predict": Row("KLPPO", "CartPole-v1", {}, 200, 5000, {SB3_PPO: 15}, "`predict`", {"what": "predict"}),
     "callback": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "a callback", {"watched": True}),
     "normalize": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "`VecNormalize`", {"normalize": True}),
+    "priorities": Row(
+        "SoftDQN",
+        "CartPole-v1",
+        {"prioritized_replay": True},
+        2000,
+        10_000,
+        {"uniform": 0.7},
+        "a million prioritised rows",
+        {"filled": True},
+    ),
+    "lstm": Row(
+        "KLPPO",
+        "Pendulum-v1",
+        LSTM_PPO,
+        1024,
+        1024,
+        {"sb3_contrib:RecurrentPPO": 2},
+        "`MlpLstmPolicy`",
+        {"policy": "MlpLstmPolicy"},
+        "autograd",
+    ),
     "awr": Row("AWR", "CartPole-v1", {}, 2048, 8192, {SB3_PPO: None}, "a plugin's loss"),
     "autograd": Row("KLPPO", "CartPole-v1", PPO, 2048, 4096, {SB3_PPO: None}, "autograd", engine="autograd"),
     "cnn": Row("KLPPO", "images", CNN_PPO, 128, 384, {SB3_PPO: None}, "`CnnPolicy`", engine="autograd"),
 }
-NAMES = {"bare": "the env alone", "rltools": "RLtools", "sbx": "SBX", "stable_baselines3": "SB3", "release": RELEASE}
+NAMES = {
+    "uniform": "itself, drawing uniformly",
+    "bare": "the env alone",
+    "rltools": "RLtools",
+    "sbx": "SBX",
+    "stable_baselines3": "SB3",
+    "release": RELEASE,
+}
 
 
 def check_out_release(folder):

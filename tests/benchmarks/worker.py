@@ -63,21 +63,27 @@ def bare(env_id, steps, **_):
     return steps / (time.perf_counter() - start)
 
 
-def build(cls, env_id, n_envs, arguments, seed, native=False, normalize=False):
+def build(cls, env_id, n_envs, arguments, seed, native=False, normalize=False, policy="MlpPolicy"):
     import gymnasium as gym
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
     env = gym.make_vec(env_id, n_envs) if native else make_vec_env(lambda: make_env(env_id), n_envs, seed=seed)
-    policy = {"images": "CnnPolicy", "Warehouse": "MultiInputPolicy"}.get(env_id, "MlpPolicy")
+    policy = {"images": "CnnPolicy", "Warehouse": "MultiInputPolicy"}.get(env_id, policy)
     return pkgutil.resolve_name(cls)(
         policy, VecNormalize(env) if normalize else env, seed=seed, device="cpu", **arguments
     )
 
 
-def learn(warm_up, steps, watched=False, **job):
+def learn(warm_up, steps, watched=False, filled=False, **job):
     """Steps per second of `learn`, after a warm-up in which a JIT compiles."""
     model = build(**job).learn(warm_up)
+    if filled:  # The steps so far, over and over.
+        buffer = model.replay_buffer
+        for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+            getattr(buffer, name).flat[:] = getattr(buffer, name)[: buffer.pos].ravel()
+        buffer.full = True
+        model.learn(warm_up, reset_num_timesteps=False)
     callback = (lambda seen, _: seen["rewards"] is not None) if watched else None
     before, start = model.num_timesteps, time.perf_counter()
     model.learn(steps, callback, reset_num_timesteps=False)
