@@ -27,10 +27,8 @@ def write_observations(buffer: Any, observations: Observations) -> None:
 
 def write_steps(buffer: Any, steps: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> None:
     """The actions, rewards and episode starts of the steps so far."""
-    for field, values in zip(
-        (buffer.actions, buffer.rewards, buffer.episode_starts), zip(*steps, strict=True), strict=False
-    ):
-        field[: len(steps)] = np.concatenate(values).reshape(len(steps), *field.shape[1:])
+    for index, field in enumerate((buffer.actions, buffer.rewards, buffer.episode_starts) if steps else ()):
+        field[: len(steps)] = np.concatenate([step[index] for step in steps]).reshape(len(steps), *field.shape[1:])
 
 
 def add(buffer: Any, observations: Observations, actions: np.ndarray, *numbers: np.ndarray) -> None:

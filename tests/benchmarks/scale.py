@@ -1,5 +1,9 @@
-"""Time per step and peak memory at ten times the steps, envs and buffer size."""
+"""Time per step and peak memory at ten times the steps, envs and buffer size, and the time to start."""
 
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from statistics import median
 
@@ -41,7 +45,31 @@ def microseconds(rows, rounds=15):
     return [median(own) for own in times]
 
 
+START = """
+import sys, time, sb3_softrl
+cls, start = sb3_softrl.KLPPO, time.perf_counter()
+cls("MlpPolicy", "CartPole-v1", device="cpu", engine=sys.argv[1]).predict([0.0] * 4)
+print(time.perf_counter() - start)
+"""
+
+
+def start_up():
+    """The seconds that the fast engine adds to a process: in the first one, and then in later ones."""
+    with tempfile.TemporaryDirectory() as cache:
+        options = {"env": os.environ | {"NUMBA_CACHE_DIR": cache}, "capture_output": True, "check": True}
+        times = [
+            [
+                float(subprocess.run([sys.executable, "-c", START, engine], **options).stdout)
+                for engine in ("numpy", "autograd")
+            ]
+            for _ in range(6)
+        ]
+    first, *later = (fast - plain for fast, plain in times)
+    return first, median(later)
+
+
 def main():
+    print("The first process compiles for {:.0f} s, and a later one adds {:.2f} s.\n".format(*start_up()))
     print("| algorithm | case | µs per step | peak MiB | SB3's peak MiB | ratio |\n|---|---|--:|--:|--:|--:|")
     cases = sorted(((case, row) for case, rows in CASES.items() for row in rows), key=lambda pair: pair[1].ours)
     # A child inherits the peak of its parent, so these come before this process has loaded any library.

@@ -22,6 +22,8 @@ from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
 _ACTOR, _CRITIC = 0, 1
+# Padding and the optimizer cost each step about as much as this many more rows would.
+_ROWS_PER_STEP = 32
 _VALUES_ALONE = Surrogate(value_weight=1.0)
 
 
@@ -42,6 +44,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         actor, critic = stacks(policy)
         self._actor = Network(actor, self._columns, self._weights, gradient, sources)
         self._critic = Network(critic, self._columns, self._weights, gradient)
+        self._piece = min(self._actor.piece, self._critic.piece)
         self._actor_parameters = trained_networks(policy)[_ACTOR]
         split = self._weights.ends[len(self._actor_parameters)]
         self._actor_weights = self._weights.data[:split]
@@ -108,7 +111,7 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         decisions, targets = self._decisions(objective, batch, columns), self._targets(objective, batch, columns)
         last, max_kl = _CRITIC if weight else _ACTOR, np.inf if objective.max_kl is None else float(objective.max_kl)
         with optimizer.stepping(objective.max_grad_norm, self.coordinates) as step:
-            if batch.size > self._actor.piece:
+            if batch.size > self._piece:
                 loss, divergence = self._differentiate_actor(decisions, scale := 1 / (objective.divisor or batch.size))
                 if divergence > max_kl:
                     return []
@@ -137,8 +140,8 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         return losses
 
     def _blocks(self, batch: RolloutBatch, size: int, rng: np.random.Generator) -> Iterator[RolloutBatch]:
-        """One epoch in random order, in as many whole minibatches at a time as take little memory."""
-        return batch.minibatches(max(1, self._actor.piece // size) * size, rng)
+        """One epoch in random order, in as many whole minibatches at a time as one call of a kernel may take."""
+        return batch.minibatches(max(1, self._piece // (size + _ROWS_PER_STEP)) * size, rng)
 
     def descend(self, objective: Surrogate, batch: RolloutBatch, loss: PolicyLoss | None = None) -> Losses | None:
         if loss is None:
