@@ -71,6 +71,7 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
+	$(BIN)/python -m tests.benchmarks.q_options
 
 # Each pins its own Gymnasium, and imitation's needs NumPy 1.
 .venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:
@@ -81,7 +82,8 @@ results: $(READY)
 
 results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	$(BIN)/python -m tests.benchmarks.estimates
-	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 101 102 --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 101 102
+	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m tests.benchmarks.logs inverse --imitation .venv-imitation/bin/python
 
 .venv-trl/.ready:

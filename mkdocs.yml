@@ -6,6 +6,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 exclude_docs: |
   __pycache__/
+  /hooks.py
 validation:
   omitted_files: warn
   anchors: warn
@@ -14,8 +15,8 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
-extra_javascript:
-  - https://cdn.jsdelivr.net/npm/mathjax@3/es5/tex-chtml.js
+hooks: [docs/hooks.py]
+use_directory_urls: false  # so that site/ can be read from disk
 plugins:
   - search
   - mkdocstrings:
@@ -32,43 +33,45 @@ plugins:
             heading_level: 3
 nav:
   - Start here: index.md
-  - Tutorial: tutorial.md
-  - Algorithms:
-      - REINFORCE: algorithms/reinforce.md
-      - SoftPG: algorithms/soft_pg.md
-      - KLPPO: algorithms/kl_ppo.md
-      - TRPO: algorithms/trpo.md
-      - SoftDQN: algorithms/soft_dqn.md
-      - SoftQL: algorithms/soft_ql.md
-      - InverseSoftQ: algorithms/inverse_soft_q.md
-  - From logs:
-      - logs.md
-      - datasets.md
-  - Using them:
+  - Train on my env:
+      - Tutorial: tutorial.md
       - own_env.md
       - spaces.md
+      - masks.md
       - memory.md
       - temperature.md
-      - masks.md
-      - from_sb3.md
       - reliability.md
       - deployment.md
-      - own_algorithm.md
-      - finetune.md
-  - Experiments:
-      - cli.md
-      - configs.md
-      - sweeps.md
-      - tuning.md
-      - plugins.md
-      - zoo.md
-  - Theory as tools:
-      - guide.md
+      - from_sb3.md
+      - Algorithms:
+          - algorithms/kl_ppo.md
+          - algorithms/trpo.md
+          - algorithms/soft_pg.md
+          - algorithms/reinforce.md
+          - algorithms/soft_dqn.md
+          - algorithms/soft_ql.md
+      - Experiments:
+          - cli.md
+          - configs.md
+          - sweeps.md
+          - tuning.md
+          - zoo.md
+  - Learn from my logs:
+      - Tutorial: logs.md
+      - datasets.md
+      - algorithms/inverse_soft_q.md
       - tabular.md
+  - Fine-tune my model:
+      - Tutorial: finetune.md
       - estimators.md
-  - Measurements:
+  - Write my own algorithm:
+      - Tutorial: own_algorithm.md
+      - plugins.md
+  - Evidence:
       - results.md
       - performance.md
+      - claims.md
+      - guide.md
   - Reference:
       - api.md
       - architecture.md

@@ -134,3 +134,14 @@ def test_the_code_on_a_reference_page_prints_what_its_comments_say(page, capsys)
     promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The entropy term outweighs")
+def test_a_temperature_escapes_a_local_optimum_gets_round_a_wall_and_keeps_both_routes():
+    script, seeds = example("claims"), range(2)
+    escapes, returns, shares = (script[name](seeds) for name in ("local_optimum", "robustness", "two_routes"))
+    assert (escapes[-2, "τ = 0"], escapes[-2, "τ from 1 to 0"]) == (0, 2)
+    assert returns["τ = 0.02, sampled"][1] > returns["τ = 0, sampled"][1] + 0.5
+    assert shares["τ = 0"].max() < 0.01 and shares["τ = 0.02"].min() > 0.35
+    assert_drawn("local_optimum", "robustness", "two_routes")

@@ -4,6 +4,20 @@ default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
 
+# After rl-zoo's settings for PPO. Its scores are unmeasured.
+atari:
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  n_envs: 8
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.1
+  ent_coef: 0.01
+
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
@@ -83,6 +97,9 @@ PendulumNoVel-v1:
   gamma: 0.9
   learning_rate: !!float 1e-3
   clip_range: 0.2
+  # Clipping alone: 25 updates of the default KL are too few to learn the swing.
+  kl_coef: 0
+  kl_target: null
   use_sde: true
   sde_sample_freq: 4
   policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"

@@ -9,6 +9,23 @@ default:
   temperature: 0.01
   exploration_final_eps: 0.02
 
+# After rl-zoo's settings for DQN. Its scores are unmeasured. The buffer takes 6 GB when it is full.
+atari:
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  prior: uniform
+  temperature: 0.003
+  buffer_size: 100000
+  learning_starts: 100000
+  learning_rate: !!float 1e-4
+  batch_size: 32
+  train_freq: 4
+  gradient_steps: 1
+  target_update_interval: 1000
+  exploration_final_eps: 0.01
+
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: !!float 5e4

@@ -19,8 +19,8 @@ from sb3_softrl.policies.priors import PriorArgument
 __all__ = ["KLPPO"]
 
 _IF_STALLED = (
-    "Raise learning_rate or n_epochs. If train/value_loss is large, the critic takes up all of max_grad_norm: pass "
-    "autoscale=True, or a lower vf_coef."
+    "Raise learning_rate or n_epochs. If train/value_loss is large, the critic takes up all of max_grad_norm: lower "
+    "vf_coef, or keep autoscale=True."
 )
 
 

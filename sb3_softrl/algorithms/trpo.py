@@ -23,7 +23,7 @@ from sb3_softrl.policies.priors import PriorArgument
 __all__ = ["TRPO"]
 
 _IF_STALLED = (
-    "Raise line_search_max_iter if train/step_fraction is 0; otherwise lower cg_damping, or pass autoscale=True."
+    "Raise line_search_max_iter if train/step_fraction is 0; otherwise lower cg_damping, or keep autoscale=True."
 )
 
 

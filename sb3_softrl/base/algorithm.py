@@ -26,8 +26,10 @@ from sb3_softrl.base.symptoms import Exploration, Symptoms
 from sb3_softrl.common import arguments as rules
 from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
 from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.mismatches import Ranges, SpaceError, check_keys
 from sb3_softrl.common.observations import (
     Observations,
+    arrays_of,
     count_rows,
     in_shape_of,
     map_arrays,
@@ -53,6 +55,7 @@ from sb3_softrl.policies.distributions import Categorical, Family, log_softmax
 from sb3_softrl.policies.masks import RecordFinalMask, read_masks
 from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
 from sb3_softrl.policies.product import family_of
+from sb3_softrl.policies.q_actions import MOST_COMBINATIONS
 from sb3_softrl.storage.archive import Archive, PathOrFile
 from sb3_softrl.storage.blueprint import Blueprint
 from sb3_softrl.storage.kept_normalizer import KeptNormalizer
@@ -66,6 +69,7 @@ EnvArgument = GymEnv | Dataset | str | None
 
 # Action bounds beyond this stand for no bound at all.
 _LARGE_BOUND = 1e18
+_MOST_STATELESS_CALLS = 100
 # A schedule runs out with each call of `learn`, so a loop of short calls would learn next to nothing. The default rate
 # decays over at least this many steps, and stops at this fraction of its start.
 _SHORTEST_DECAY, _RATE_FLOOR = 100_000, 0.05
@@ -110,6 +114,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
     target_entropy: float | None = None
     # Whether the policy is recurrent.
     _remembers = False
+    _stateless_calls = 0
     # `learn_offline` sets it: see `Prior.cutoff`.
     _prior_cutoff = 0.0
     # The columns and labels of the table that the model was built on or has learned from.
@@ -214,9 +219,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             except AssertionError as error:
                 raise ValueError(str(error)) from error
             except (TypeError, AttributeError) as error:
+                advice = ". For memory, use MlpLstmPolicy" if "keyword argument 'lstm_" in str(error) else ""
                 raise TypeError(
                     f"Cannot build the policy {getattr(self.policy_class, '__name__', self.policy_class)} with "
-                    f"policy_kwargs={self.policy_kwargs}, or its buffer, for {self.observation_space}: {error}"
+                    f"policy_kwargs={self.policy_kwargs}, or its buffer, for {self.observation_space}: {error}" + advice
                 ) from error
         self._random = Randomness(self.seed, self.device)
         if loaded and self.seed is not None:
@@ -266,6 +272,10 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         if rate is None:
             rate = LinearSchedule(self._default_rate, _RATE_FLOOR * self._default_rate, 1 - _RATE_FLOOR)
         self.lr_schedule = FloatSchedule(parse_schedule(rate) if isinstance(rate, str) else rate)
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        return Ranges(self.observation_space)
 
     @cached_property
     def _mask_parts(self) -> Sequence[slice]:
@@ -452,6 +462,9 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         try:
             with self._random.installed():
                 yield budget if math.isinf(budget) else math.ceil(budget), interval
+        except SpaceError as error:
+            self._last_obs = None
+            raise SpaceError(f"{error}. That was at step {self.num_timesteps} of {name_of(self.env)}.") from None
         except NonFiniteError as error:
             self._last_obs = None  # The env has moved on, so learning again starts with a reset.
             raise NonFiniteError(
@@ -483,6 +496,7 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             )
         self._last_obs = map_arrays(np.array, self._last_obs)  # The env may overwrite its own array.
         check_finite("observation", self._last_obs)
+        self._ranges.check("The env's observation", self._last_obs)
         self._update_current_progress_remaining(self.num_timesteps, total)
         self._stepper = None
         if normalizer is None:  # Learning without it leaves a model that the old statistics no longer fit.
@@ -565,6 +579,12 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
                 "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy and MaskableEvalCallback."
             )
         if self._remembers:
+            self._stateless_calls = self._stateless_calls + 1 if state is None and episode_start is None else 0
+            if self._stateless_calls == _MOST_STATELESS_CALLS:
+                self._warn_once(
+                    f"predict() has had no state {_MOST_STATELESS_CALLS} times in a row, so this recurrent policy "
+                    "remembers nothing. Pass it back: action, state = model.predict(observation, state)."
+                )
             actions = self._choose(steps := self._recall(observations, state, episode_start), masks, deterministic)
             state = as_state(steps.after)
         else:
@@ -601,7 +621,8 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         family, params = self._action_params(self._recall(observations, state), masks)
         if not isinstance(family, Categorical):
             raise ValueError(
-                f"action_probabilities needs Discrete actions, got {self.action_space}; use action_distribution"
+                f"action_probabilities needs Discrete actions, or a SoftDQN with at most {MOST_COMBINATIONS:,} "
+                f"combinations, got {self.action_space}; use action_distribution"
             )
         probabilities = np.exp(log_softmax(params.astype(np.float64)))
         return probabilities if batched else probabilities[0]
@@ -628,19 +649,26 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
         space = self.observation_space
         if type(space) is spaces.Dict and isinstance(observation, dict | tuple):
             parts = unnested(observation, space.spaces)
-            observation = parts if parts.keys() == space.keys() else observation
+            observation = parts if isinstance(observation, dict) or parts.keys() == space.keys() else observation
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError(
                 "The observation is a tuple, which comes of mixing Gym API and VecEnv API: a Gymnasium env's reset() "
                 "returns (observation, info), where a VecEnv's returns the observation alone."
             )
+        if type(space) is spaces.Dict:
+            check_keys("observation", space, observation)
+            observation = {key: observation[key] for key in space}
         if isinstance(observation, np.ndarray) and space.shape in (observation.shape, observation.shape[1:]):
             batched = observation.shape != space.shape
             observations = observation if batched else observation[None]
         else:
             tensors, batched = self.policy.obs_to_tensor(with_scalars_as_vectors(space, observation))
             observations = in_shape_of(space, map_arrays(lambda tensor: tensor.cpu().numpy(), tensors))
+            if len(counts := {len(part) for part in arrays_of(observations)}) > 1:
+                raise ValueError(f"The parts of observation are batches of different sizes: {sorted(counts)}")
         check_finite("observation", observations)
+        if self._ranges:
+            self._ranges.check("observation", observations)
         if self._normalizer.current(self._vec_normalize_env) is not None:
             self._warn_once(*self._normalizer.doubts_about(self._vec_normalize_env, observations))
         if action_masks is None:
@@ -674,7 +702,9 @@ class SoftAlgorithm(BaseAlgorithm, Generic[EngineT]):
             *super()._excluded_save_params(),
             "lr_schedule",
             "_mask_parts",
+            "_ranges",
             "_remembers",
+            "_stateless_calls",
             "_scaling",
             "_symptoms",
             *parts,

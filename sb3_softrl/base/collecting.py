@@ -126,7 +126,7 @@ def collect_directly(
     starts, rewards = np.zeros((n_steps + 1, n_envs), bool), np.zeros((n_steps, n_envs), np.float32)
     seen[0], starts[0] = model._last_obs, model._last_episode_starts
     now, infos, chosen, bootstraps = seen[0], dummy.buf_infos, list[np.ndarray](), {}
-    few = now.size < 32
+    few = now.size < 32 and not stepper.ranges
     try:
         for step in range(n_steps):
             actions = act(now)
@@ -140,12 +140,17 @@ def collect_directly(
                     observation = stepper.conclude(index, observation, terminated, truncated, infos[index])
                 elif callback is not None:
                     infos[index] = {**infos[index], "TimeLimit.truncated": False}
-                following[index] = observation
+                try:
+                    following[index] = observation
+                except (TypeError, ValueError):
+                    stepper.check_layout(observation)
+                    raise
             if eventful:
                 stepper.ended = starts[step + 1].nonzero()[0].tolist()
                 stepper.checked(following, rewards[step], starts[step + 1], infos)
             elif not (few and isfinite(sum(following.ravel().tolist()))):
                 check_finite("observation", following)
+                stepper.ranges.check("The env's observation", following)
             if callback is not None:
                 results = {"new_obs": following, "rewards": rewards[step], "dones": starts[step + 1], "infos": [*infos]}
                 callback.update_locals({"n_steps": step, "actions": actions, "clipped_actions": played, **results})

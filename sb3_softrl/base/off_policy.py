@@ -629,6 +629,7 @@ class SoftOffPolicyAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         """Step until it is time to train, with SB3's names in ``locals``."""
         stepper, self._collecting = self._stepper_for(env), True
         passive, absent = is_passive(callback), is_absent(callback)
+        stepper.reads_finals = True
         in_steps = train_freq.unit == TrainFrequencyUnit.STEP
         num_collected_steps = num_collected_episodes = 0
         continue_training = True

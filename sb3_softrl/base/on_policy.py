@@ -46,6 +46,7 @@ from sb3_softrl.experience.stepping import is_absent, is_passive
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
+from sb3_softrl.policies.lstm import lstm_arguments
 from sb3_softrl.policies.outputs import PolicyOutputs
 from sb3_softrl.policies.priors import PriorArgument
 from sb3_softrl.policies.product import Product
@@ -219,6 +220,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         if "use_sde" in policy_kwargs:
             raise ValueError(f"Pass use_sde to {type(self).__name__} itself, not in policy_kwargs")
         policy_kwargs = {"use_sde": self.use_sde, **policy_kwargs}
+        if isinstance(policy_class, type) and issubclass(policy_class, recurrent.RecurrentActorCriticPolicy):
+            policy_kwargs = lstm_arguments(policy_class, policy_kwargs, self.observation_space)
         if is_composite(self.action_space):
             family = Product(self.action_space, bool(self._squashed))
             both = network_space(self.observation_space), output_space(family)

@@ -104,7 +104,7 @@ class Symptoms:
         """After an update. A policy that is nearly deterministic, or whose rate has run out, is expected to rest."""
         resting = self._narrow or (is_schedule(model.learning_rate) and model._current_progress_remaining < 0.25)
         self._stalled = self._stalled + 1 if kl < target / 100 and not resting else 0
-        if self._stalled == _STALLED_UPDATES:
+        if self._stalled == _STALLED_UPDATES * (10 if model._remembers else 1):  # A new LSTM is slow to start.
             self._warn(
                 "step",
                 f"The policy has stopped moving: for {self._stalled} updates its KL has been far below the target of "

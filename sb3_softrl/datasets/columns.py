@@ -218,7 +218,10 @@ def _masks(
     table: Table, columns: dict[str, Column], names: dict[str, list[str]], space: spaces.Space, actions: np.ndarray
 ) -> np.ndarray:
     if len(names["masks"]) != (width := int(choices_of(space).sum())):
-        raise ValueError(f"masks must name one column for each of the {width} choices of {space}, got {names['masks']}")
+        raise ValueError(
+            f"masks must name one column for each of the {width} choices of {space}, got {names['masks']}. "
+            "If the actions have another range, pass action_space=."
+        )
     masks = np.stack([columns[name].values > 0 for name in names["masks"]], axis=1)
     labels = columns[names["action"][0]].labels
     order = f"; they must be in the order of the labels, {labels}" if labels else ""

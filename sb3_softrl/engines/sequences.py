@@ -53,7 +53,7 @@ def from_state(state: Any, episode_start: Any, n_rows: int, layers: int, size: i
         raise ValueError(f"episode_start must have a flag for each of {n_rows} observations, got {len(starts)}")
     if state is None:
         return recalled(None, starts, (2, layers, size))
-    if (shapes := [np.shape(part) for part in state]) != [(layers, n_rows, size)] * 2:
+    if (shapes := [np.shape(part) for part in state] if np.iterable(state) else state) != [(layers, n_rows, size)] * 2:
         raise ValueError(
             f"state must be what predict last returned: two arrays of the shape {(layers, n_rows, size)}, got {shapes}"
         )

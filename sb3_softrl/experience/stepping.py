@@ -11,6 +11,7 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.mismatches import Ranges, check_layout
 from sb3_softrl.common.observations import Observations, as_batch, map_arrays
 from sb3_softrl.common.structures import is_nested
 from sb3_softrl.experience.vector_env import LazyInfos, VectorEnvAdapter
@@ -119,8 +120,11 @@ class Stepper:
         stock = stock and not is_nested(inner.observation_space)
         self._dummy: Any = inner if stock else None
         self._buffer = inner.buf_obs.get(None) if stock else None
+        self.ranges = Ranges(env.observation_space)
+        #: Whether a network will see the observation at which an episode terminates.
+        self.reads_finals = False
         # So few numbers that Python adds them up sooner than NumPy.
-        self._few = None if self._buffer is None or self._buffer.size > 64 else self._buffer.reshape(-1)
+        self._few = None if self._buffer is None or self._buffer.size > 64 or self.ranges else self._buffer.reshape(-1)
         # Straight under VecNormalize, a bad number is found before it gets into the statistics.
         direct = self._normalizer is not None and self._normalizer.venv is self._dummy
         self._guarded = None if direct else self._normalizer
@@ -157,12 +161,20 @@ class Stepper:
         self.ended, self.reported = ended(dones), True
         return self.checked(observations, rewards, dones, infos)
 
-    def checked(self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Step:
+    def checked(
+        self, observations: Observations, rewards: np.ndarray, dones: np.ndarray, infos: Any, outermost: bool = True
+    ) -> Step:
         check_finite("reward", rewards)
         check_finite("observation", observations)
+        # Under a wrapper, the inner env's observations come here too, and they have another space.
+        ranges = self.ranges if outermost and self.ranges else None
+        if ranges:
+            ranges.check("The env's observation", observations)
         for index in self.ended:
             if (final := infos[index].get("terminal_observation")) is not None:
                 check_finite("final observation", as_batch(final), index)
+                if ranges and (self.reads_finals or infos[index].get("TimeLimit.truncated")):
+                    ranges.check("The env's final observation", as_batch(final))
         return observations, rewards, dones, infos
 
     def _step_wrappers(self, actions: np.ndarray, passive: bool) -> Step:
@@ -190,21 +202,30 @@ class Stepper:
                 observation = self.conclude(index, observation, terminated, truncated, info)
             else:
                 infos[index] = {**info, "TimeLimit.truncated": False}
-            if observations is None:
-                env._save_obs(index, observation)
-            else:
-                observations[index] = observation
+            try:
+                if observations is None:
+                    env._save_obs(index, observation)
+                else:
+                    observations[index] = observation
+            except (LookupError, TypeError, ValueError):
+                self.check_layout(observation)
+                raise
         observations = map_arrays(np.ndarray.copy, env.buf_obs) if observations is None else observations.copy()
         step = observations, rewards.copy(), dones.copy(), infos.copy()
         if self._few is None or self.ended or not math.isfinite(sum(self._few.tolist(), sum(rewards.tolist()))):
-            return self.checked(*step)
+            return self.checked(*step, outermost=self.env is env)
         return step
+
+    def check_layout(self, observation: Any) -> None:
+        check_layout("The env's observation", self._dummy.observation_space, observation)
 
     def conclude(self, index: int, observation: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> Any:
         """Write a ``DummyVecEnv``'s info for one env's step, and reset it if need be. Returns what it observes next."""
         env = self._dummy
         env.buf_infos[index] = info = {**info, "TimeLimit.truncated": truncated and not terminated}
         if terminated or truncated:
+            if self._buffer is not None and getattr(observation, "size", 0) == 1:  # NumPy would spread it out.
+                self.check_layout(observation)
             info["terminal_observation"] = _snapshot(observation)
             observation, env.reset_infos[index] = env.envs[index].reset()
         return observation

@@ -50,7 +50,10 @@ class Player:
         if self._model is not None:
             check_fit(policy, where, name)
             if isinstance(policy.policy, RecurrentActorCriticPolicy):
-                raise TypeError(f"{name} is recurrent, so one observation does not tell what it would do")
+                raise TypeError(
+                    f"{name} is recurrent, so one observation does not tell what it would do. "
+                    "To log it, play it with predict(), and read the steps with Dataset.from_table."
+                )
             self._normalizer = normalizer_of(policy) or normalizer
             ours = isinstance(policy, SoftAlgorithm)
             explicit = isinstance(policy.policy, ActorCriticPolicy | MaskableActorCriticPolicy)

@@ -1,14 +1,36 @@
-"""Running an LSTM on one step, or on many sequences at once."""
+"""Building an LSTM policy, and running its LSTM on one step or on many sequences at once."""
 
+import inspect
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
+
+from sb3_softrl.common.structures import leaves_of
 
 # Sequences are padded to one length together, for as long as the padding adds no more than their steps and these.
 _SPARE_STEPS = 256
+
+
+def lstm_arguments(policy_class: type, arguments: dict[str, Any], observation_space: Any) -> dict[str, Any]:
+    """``policy_kwargs``, less two of sb3-contrib's traps."""
+    arguments = {"enable_critic_lstm": False, **arguments} if arguments.get("shared_lstm") else arguments
+    default = getattr(inspect.signature(policy_class).parameters.get("features_extractor_class"), "default", None)
+    extractor = arguments.get("features_extractor_class", default)
+    if extractor is None or not any(isinstance(leaf, spaces.MultiDiscrete) for _, leaf in leaves_of(observation_space)):
+        return arguments
+    return arguments | {"features_extractor_class": partial(_with_plain_size, extractor)}
+
+
+def _with_plain_size(extractor_class: Any, *args: Any, **kwargs: Any) -> Any:
+    """SB3 counts a MultiDiscrete's features in a NumPy integer, which an LSTM refuses."""
+    extractor = extractor_class(*args, **kwargs)
+    extractor._features_dim = int(extractor.features_dim)
+    return extractor
 
 
 def one_step(lstm: nn.LSTM, inputs: th.Tensor, hidden: th.Tensor, cell: th.Tensor) -> tuple[th.Tensor, th.Tensor]:

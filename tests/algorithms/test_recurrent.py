@@ -124,7 +124,7 @@ def replayed(policy, observations, starts, actions):
 
 NETWORKS = [
     {"n_lstm_layers": 2, "net_arch": [4]},
-    {"shared_lstm": True, "enable_critic_lstm": False},
+    {"shared_lstm": True},
     {"enable_critic_lstm": False, "share_features_extractor": False},
 ]
 
@@ -271,3 +271,12 @@ def test_what_cannot_be_combined_is_refused_with_the_way_out():
         small("SoftDQN", Noise(), prior=remembering("KLPPO", Noise()))
     with pytest.raises(ValueError, match="KLPPO, TRPO, SoftPG or REINFORCE"):
         small("SoftDQN", Noise(), "MlpLstmPolicy")
+
+
+def test_multi_discrete_observations_work_and_a_forgotten_state_is_warned_of():
+    space = spaces.MultiDiscrete([2, 3])
+    model = remembering("KLPPO", Noise(space)).learn(16)
+    assert remembering("KLPPO", Noise(spaces.Dict(a=space)), "MultiInputLstmPolicy").learn(16).policy.features_dim == 5
+    with pytest.warns(UserWarning, match="no state 100 times in a row"):
+        for _ in range(100):
+            model.predict([1, 2])

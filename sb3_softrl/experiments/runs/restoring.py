@@ -146,7 +146,10 @@ def _refuse_code(saved: SavedModel, trusted_packages: Sequence[str]) -> None:
     """Stop if restoring the env would import or unpickle something on the file's word alone."""
     named = [*saved.gym_packages, *(saved.env_id or "").split(":")[:-1]]
     if packages := [package for package in named if package not in trusted_packages]:
-        raise ExperimentError(f"--safe: gym_packages names {packages[0]!r}; if you trust it, pass --gym-packages")
+        raise ExperimentError(
+            f"--safe: gym_packages names {packages[0]!r}; if you trust it, pass --gym-packages. "
+            "The current folder is not searched, unless it is in PYTHONPATH."
+        )
     for key in ("env_wrapper", "vec_env_wrapper"):
         for entry in saved.config.get(key, []):
             if (name := entry if isinstance(entry, str) else next(iter(entry))) not in _SAFE_WRAPPERS:

@@ -1,0 +1,53 @@
+"""Saying how an observation differs from its space."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_softrl.common.structures import leaves_of
+
+
+class SpaceError(ValueError):
+    """An observation does not fit its space."""
+
+
+def check_layout(name: str, space: Any, observation: Any) -> None:
+    """Raise unless one observation has the space's keys, and as many numbers under each."""
+    if isinstance(space, spaces.Dict):
+        check_keys(name, space, observation)
+        for key, part in space.items():
+            check_layout(f"{name}, under {key!r},", part, observation[key])
+    elif observation is None or np.size(observation) != np.prod(space.shape):
+        found = "is None" if observation is None else f"has the shape {np.shape(observation)}"
+        raise SpaceError(f"{name} {found}, but its space has the shape {space.shape}")
+
+
+def check_keys(name: str, space: Any, observation: Any) -> None:
+    if not (isinstance(observation, dict) and space.keys() <= observation.keys()):
+        found = f"the keys {list(observation)}" if isinstance(observation, dict) else f"a {type(observation).__name__}"
+        raise SpaceError(f"{name} must be a dict with the keys {list(space)}, got {found}")
+
+
+class Ranges:
+    """The values that the Discrete and MultiDiscrete parts of an observation may take."""
+
+    def __init__(self, space: Any) -> None:
+        self._parts = [
+            (path, leaf, np.ravel(leaf.start), np.ravel(leaf.start + (leaf.nvec if leaf.shape else leaf.n)))
+            for path, leaf in leaves_of(space)
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def check(self, name: str, batch: Any) -> None:
+        for path, leaf, low, stop in self._parts:
+            values = batch[path[0]] if path else batch
+            if values.size == 1 and low[0] <= values.item() < stop[0]:
+                continue
+            rows = values.reshape(-1, len(low))
+            if not (inside := (rows >= low) & (rows < stop)).all():
+                where, value = f", under {path[0]!r}," if path else "", values[inside.all(axis=1).argmin()]
+                raise SpaceError(f"{name}{where} is {value}, which lies outside its space, {leaf}")
