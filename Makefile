@@ -72,6 +72,8 @@ results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
 	$(BIN)/python -m tests.benchmarks.q_options
+	$(BIN)/pip install --quiet -c constraints.txt minatar
+	$(BIN)/python -m tests.benchmarks.pixels
 
 # Each pins its own Gymnasium, and imitation's needs NumPy 1.
 .venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:

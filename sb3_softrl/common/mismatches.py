@@ -34,7 +34,12 @@ class Ranges:
 
     def __init__(self, space: Any) -> None:
         self._parts = [
-            (path, leaf, np.ravel(leaf.start), np.ravel(leaf.start + (leaf.nvec if leaf.shape else leaf.n)))
+            (
+                path,
+                leaf,
+                np.ravel(leaf.start),
+                np.ravel(leaf.start + (leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)),
+            )
             for path, leaf in leaves_of(space)
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
         ]

@@ -16,10 +16,12 @@ from sb3_softrl.experiments.config.expressions import parse_expression, parse_op
 from sb3_softrl.experiments.config.hyperparameters import check_block, class_defaults, model_arguments
 from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.yaml_files import MAX_BYTES, MAX_DEPTH, read_mapping, write_mapping
+from sb3_softrl.experiments.config.zoo_envs import register_envs_without_velocity
 from sb3_softrl.experiments.runs.options import RunOptions
 from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.plugins import get_algorithm
 from tests.experiments.toys import MODULE
+from tests.support import IMAGE, Noise
 
 ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
 OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
@@ -92,12 +94,14 @@ def test_the_zoos_atari_wrapper_and_block_are_found(monkeypatch):
 
 @pytest.mark.parametrize("algo", OURS)
 def test_shipped_configs_build_and_read_the_same_in_the_zoos_parser(algo):
+    register_envs_without_velocity()
     spec = get_algorithm(algo)
     blocks = read_mapping(spec.config)
     assert blocks == yaml.safe_load(spec.config.read_text())
     assert "default" in blocks
     for name, block in blocks.items():
-        env = gym.make({"default": "Pendulum-v1" if algo == "soft_ql" else "CartPole-v1"}.get(name, name))
+        default = "Pendulum-v1" if algo == "soft_ql" else "CartPole-v1"
+        env = Noise(IMAGE) if name == "atari" else gym.make(default if name == "default" else name)
         config = check_block(block, spec.cls)
         assert {"policy", "n_timesteps"} <= config.keys(), "rl_zoo3 needs both"
         assert spec.cls(env=env, **model_arguments(config, spec.cls, env.action_space)).policy is not None

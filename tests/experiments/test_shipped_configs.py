@@ -3,6 +3,7 @@ import warnings
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_softrl import load
 from sb3_softrl.experiments import evaluate, train
 from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.plugins import get_algorithm
@@ -10,7 +11,12 @@ from sb3_softrl.plugins import get_algorithm
 pytestmark = pytest.mark.slow
 
 ALGORITHMS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
-BLOCKS = [(algo, env) for algo in ALGORITHMS for env in read_mapping(get_algorithm(algo).config) if env != "default"]
+BLOCKS = [
+    (algo, env)
+    for algo in ALGORITHMS
+    for env in read_mapping(get_algorithm(algo).config)
+    if env not in ("default", "atari")
+]
 
 
 class Enough(BaseException):
@@ -49,3 +55,14 @@ def test_the_default_block_reaches_a_goal_that_ends_the_episode(algo, steps, tmp
         hyperparams=wrapper,
     )
     assert evaluate(run.path, episodes=10).mean > 0.9
+
+
+@pytest.mark.parametrize("algo", ["kl_ppo", "soft_dqn"])
+def test_the_atari_block_starts_and_trains(algo, tmp_path):
+    pytest.importorskip("ale_py")
+    sooner = {"learning_starts": 900, "buffer_size": 2000} if algo == "soft_dqn" else {}
+    run = train(
+        algo, "PongNoFrameskip-v4", log_folder=tmp_path, seed=0, eval_freq=-1, n_timesteps=1024, hyperparams=sooner
+    )
+    model = load(run.model_path)
+    assert model._n_updates and model.observation_space.shape == (4, 84, 84)

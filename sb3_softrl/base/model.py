@@ -1,0 +1,529 @@
+"""How a model is set up and kept up to date: its arguments, its engine, the temperature and the prior."""
+
+import copy
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_softrl.base.autoscale import Autoscaler, Scaling
+from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
+from sb3_softrl.base.symptoms import Exploration, Symptoms
+from sb3_softrl.common import arguments as rules
+from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.mismatches import Ranges, SpaceError
+from sb3_softrl.common.observations import (
+    map_arrays,
+    network_space,
+)
+from sb3_softrl.common.randomness import Randomness, preserved_globals
+from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
+from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.engines.fast.coverage import obstacle
+from sb3_softrl.engines.interface import Engine
+from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.experience.logged import SpacesOf, table_of
+from sb3_softrl.experience.statistics import Steps
+from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
+from sb3_softrl.experience.vector_env import as_vec_env
+from sb3_softrl.policies.masks import RecordFinalMask
+from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
+from sb3_softrl.policies.product import family_of
+from sb3_softrl.storage.blueprint import Blueprint
+from sb3_softrl.storage.kept_normalizer import KeptNormalizer
+
+EngineT = TypeVar("EngineT", bound=Engine)
+# A dataset gives a model its spaces, and no env.
+EnvArgument = GymEnv | Dataset | str | None
+
+# Action bounds beyond this stand for no bound at all.
+_LARGE_BOUND = 1e18
+# A schedule runs out with each call of `learn`, so a loop of short calls would learn next to nothing. The default rate
+# decays over at least this many steps, and stops at this fraction of its start.
+_SHORTEST_DECAY, _RATE_FLOOR = 100_000, 0.05
+
+
+class SoftModel(BaseAlgorithm, Generic[EngineT]):
+    """Passes the arguments that are not its own on to SB3's class."""
+
+    # Each class extends these four for its own arguments.
+    _rules: ClassVar[dict[str, Rule]] = {
+        "autoscale": rules.flag,
+        "engine": rules.one_of("auto", "autograd", "numpy"),
+        "gamma": rules.FRACTION,
+        "learning_rate": rules.optional(rules.schedulable(rules.NON_NEGATIVE)),
+        "policy_kwargs": rules.policy_arguments,
+        "seed": rules.optional(rules.number("an integer from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, whole=True)),
+        "stats_window_size": rules.integer(1),
+        "target_entropy": rules.optional(rules.FINITE),
+        "temperature": rules.schedulable(rules.NON_NEGATIVE),
+    }
+    # Arguments from which a value is adapted, and the attribute of that value. A new argument starts it afresh.
+    _adapted: ClassVar[dict[str, str]] = {"temperature": "_adapted_temperature"}
+    # Arguments that are read only once, and the attribute that is then built from them.
+    _built_into: ClassVar[dict[str, str]] = dict.fromkeys(["policy_class", "policy_kwargs", "use_sde"], "policy")
+    # Arguments that `load` cannot change.
+    _tied_to_weights: ClassVar[tuple[str, ...]] = ("policy_kwargs",)
+
+    _action_spaces: ClassVar[tuple[type, ...]]
+    # Where the rate starts with `learning_rate=None`.
+    _default_rate: ClassVar[float] = 1e-3
+    # With autoscale, the size of a large return in the units of the layer that gives values.
+    _value_span: ClassVar[float]
+    # A value is the sum of this many outputs.
+    _value_terms: Any = 1
+    # Whether `train` minimises `loss`.
+    _calls_loss: ClassVar[bool] = True
+
+    # A class that adapts τ takes this as an argument.
+    target_entropy: float | None = None
+    # Whether the policy is recurrent.
+    _remembers = False
+    # `learn_offline` sets it: see `Prior.cutoff`.
+    _prior_cutoff = 0.0
+    # The columns and labels of the table that the model was built on or has learned from.
+    _table: dict[str, Any] | None = None
+
+    temperature: Schedulable
+    engine: str
+    autoscale: bool
+
+    _engine: EngineT
+    _prior: Prior
+    _random: Randomness
+
+    def __init__(
+        self,
+        *,
+        env: EnvArgument,
+        policy_kwargs: dict[str, Any] | None,
+        verbose: int,
+        temperature: Schedulable,
+        prior: PriorArgument,
+        engine: str,
+        autoscale: bool,
+        settings: dict[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        """``settings`` are further arguments to keep as attributes, and ``kwargs`` are for SB3's class."""
+        verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
+        has_env = not isinstance(env, Dataset)
+        table = table_of(env)
+        if env is not None:
+            env = as_vec_env(maybe_make_env(SpacesOf(env) if isinstance(env, Dataset) else env, verbose))
+            if isinstance(env, gym.Env | VecEnv):
+                check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
+        settings |= {"temperature": temperature, "engine": engine, "autoscale": autoscale}
+        own, given = dict(vars(self)), kwargs | settings
+        for name in sorted(own.keys() & given.keys() & self._rules.keys() - {"ent_coef", "vf_coef"}):
+            if (value := own.pop(name)) is not given[name]:
+                warnings.warn(
+                    f"{type(self).__name__} sets self.{name}={value!r}, but {name} is an argument of its base, which "
+                    f"keeps {given[name]!r} there. Give your own another name, or pass it on as {name}=.",
+                    stacklevel=2,
+                )
+        super().__init__(env=env, policy_kwargs=copy_kwargs("policy_kwargs", policy_kwargs), verbose=verbose, **kwargs)
+        vars(self).update(own | settings)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
+        if not has_env:
+            self.env, self._table = None, table
+        self.prior = prior
+        self._adapted_temperature: float | None = None
+        self._trained_with_masks = False
+        self._normalizer = KeptNormalizer()
+        self._stepper: Stepper | None = None
+        self._warned: set[str] = set()
+        self._symptoms = Symptoms()
+
+    @property
+    def prior(self) -> PriorArgument:
+        """The prior as it was given; a model is a frozen copy. Assign to it to change the reference."""
+        return vars(self)["prior"]
+
+    @prior.setter
+    def prior(self, prior: PriorArgument) -> None:
+        owned = frozen_copy(prior, self.device) if isinstance(prior, BaseAlgorithm) else copy.deepcopy(prior)
+        if hasattr(self, "_prior"):
+            self._prior = self._build_prior(owned)
+            self._prior.cutoff = 0.0
+        for name in ("_prior_cutoff", "_prior_memory"):
+            vars(self).pop(name, None)
+        vars(self)["prior"] = owned
+
+    def _warn_once(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, stacklevel=3)
+
+    @classmethod
+    @cache
+    def _has_own(cls, method: str) -> bool:
+        """Whether a class from outside this package supplies the method."""
+        return not next(base for base in cls.__mro__ if method in vars(base)).__module__.startswith("sb3_softrl.")
+
+    # Set-up. `load` runs it too, after filling in the saved attributes, so it resets no adapted state.
+
+    def _setup_model(self) -> None:
+        if not hasattr(self, "action_space"):
+            raise ValueError("env must be an environment or the id of one, got None")
+        check_arguments(self, self._rules)
+        self._check_combinations()
+        self._setup_lr_schedule()
+        if "_saved_normalizer" in vars(self):
+            self._normalizer = KeptNormalizer(vars(self).pop("_saved_normalizer"))
+        random_state = vars(self).pop("_random_state", None)
+        # A loaded model disturbs neither the process's generators nor, if its episodes go on, the env's.
+        loaded = random_state is not None and random_state["seed"] == self.seed
+        goes_on = loaded and self._last_obs is not None
+        with preserved_globals(self.device) if loaded else nullcontext():
+            self.set_random_seed(None if goes_on else self.seed)
+            try:
+                self.policy = self._build_policy(self.policy_class, self.policy_kwargs).to(self.device)
+                self._build_buffer()
+            except AssertionError as error:
+                raise ValueError(str(error)) from error
+            except (TypeError, AttributeError) as error:
+                advice = ". For memory, use MlpLstmPolicy" if "keyword argument 'lstm_" in str(error) else ""
+                raise TypeError(
+                    f"Cannot build the policy {getattr(self.policy_class, '__name__', self.policy_class)} with "
+                    f"policy_kwargs={self.policy_kwargs}, or its buffer, for {self.observation_space}: {error}" + advice
+                ) from error
+        self._random = Randomness(self.seed, self.device)
+        if loaded and self.seed is not None:
+            self._random.restore(random_state)
+        elif goes_on:  # Two loads of an unseeded model draw different numbers, except to go on with the same episodes.
+            self._random.restore({**random_state, "predict": self._random.predict.bit_generator.state})
+        self._prior = self._build_prior(self.prior)
+        self._blueprint = Blueprint(self.policy, self.policy_class, self.policy_kwargs)
+        self._assignments = self._watch_arguments()
+        units = vars(self).pop("_saved_units", None)
+        self._scaling = Scaling() if units is None else Scaling.from_saved(units)
+        if units is None:
+            self._autoscaler.start()
+        self._engine = self._autoscaler.attach(self._build_engine())
+        if self.engine == "numpy" and self._engine.name != "numpy":
+            raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
+        self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env) if self.env else ())
+
+    def _check_combinations(self) -> None:
+        """Refuse arguments that are valid alone but not together."""
+        if self.target_entropy is not None and (is_schedule(self.temperature) or self.temperature == 0):
+            raise ValueError(
+                f"target_entropy={self.target_entropy} adapts the temperature from a positive number on, "
+                f"got temperature={self.temperature!r}"
+            )
+
+    def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+        both = network_space(self.observation_space), network_space(self.action_space)
+        return policy_class(*both, self.lr_schedule, **policy_kwargs)
+
+    @abstractmethod
+    def _build_buffer(self) -> None: ...
+
+    @abstractmethod
+    def _build_engine(self) -> EngineT: ...
+
+    @abstractmethod
+    def _run_networks(self, observations: Any) -> Any:
+        """Pass tensors through each network that is trained."""
+
+    @abstractmethod
+    def _value_networks(self) -> Sequence[th.nn.Module]:
+        """The trained networks whose outputs are returns."""
+
+    def _setup_lr_schedule(self) -> None:
+        rate = self.learning_rate
+        if rate is None:
+            rate = LinearSchedule(self._default_rate, _RATE_FLOOR * self._default_rate, 1 - _RATE_FLOOR)
+        self.lr_schedule = FloatSchedule(parse_schedule(rate) if isinstance(rate, str) else rate)
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        return Ranges(self.observation_space)
+
+    @cached_property
+    def _mask_parts(self) -> Sequence[slice]:
+        return family_of(self.action_space).parts
+
+    def _prior_parts(self, model: Any) -> Sequence[slice]:
+        """The layout of the probabilities that a model gives as this one's prior."""
+        same = model.action_space == self.action_space
+        if same and hasattr(model, "_layout") and model._layout.joint and len(self._mask_parts) > 1:
+            raise ValueError(
+                f"prior is a {type(model).__name__}, which ties the components of a MultiDiscrete action together, and "
+                f"{type(self).__name__} draws them independently. Let a KLPPO imitate it, and pass that as prior."
+            )
+        return self._mask_parts
+
+    def _build_prior(self, argument: PriorArgument) -> Prior:
+        prior: Prior
+        if isinstance(argument, BaseAlgorithm):
+            prior = ModelPrior(self._prior_parts(argument), PriorModel(argument, self))
+            prior.cutoff = self._prior_cutoff
+        elif callable(argument):
+            prior = FunctionPrior(self._mask_parts, PriorFunction(argument, self))
+        else:
+            prior = fixed_prior(argument, self._mask_parts, self.observation_space)
+        if self.target_entropy is not None:
+            prior.check_target_entropy(self.target_entropy, self.action_space)
+        return prior
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the model's own generators, the global ones, the action space and the env."""
+        super().set_random_seed(seed)
+        if seed is not None and hasattr(self, "_random"):
+            self._random.restore({**Randomness(seed, self.device).state(), "seed": self.seed})
+
+    # Following what user code has done to the model.
+
+    def _refresh(self, acting: bool = False) -> EngineT:
+        """Take up assigned arguments, and return an engine for the policy as it is now. Call it after user code.
+
+        :param acting: The engine will take no gradient step before the next call.
+        """
+        if changed := self._assignments.changed(self):
+            check_arguments(self, {name: rule for name, rule in self._rules.items() if name in changed})
+            self._check_combinations()
+            self._take_assignments(changed)
+            self._assignments = self._watch_arguments()
+        if self._engine is None or not self._engine.serves(self.policy, acting):
+            with th.inference_mode(False):  # The weights move, and must stay ordinary tensors.
+                self._engine = self._autoscaler.attach(self._build_engine())
+            if self.engine == "numpy" and self._engine.name != "numpy":
+                self._warn_once(f"Falling back from engine='numpy' to autograd: {obstacle(self.policy)}.")
+        return self._engine
+
+    def _undisturbed(self, passive: bool) -> bool:
+        """Whether no user code can have run since ``learn`` or ``train`` last called :meth:`_refresh`."""
+        return passive and self._random.is_installed and not any(map(self._has_own, ("train", "collect_rollouts")))
+
+    def _watch_arguments(self) -> Assignments:
+        return Assignments(self, [*self._rules, *self._built_into, *self._built_into.values(), "lr_schedule"])
+
+    def _take_assignments(self, changed: set[str]) -> None:
+        """Do for new values what ``load`` would. Most arguments are read whenever they are needed, and need nothing."""
+        for name in changed & self._adapted.keys():
+            setattr(self, self._adapted[name], None)
+        if "learning_rate" in changed and "lr_schedule" not in changed:
+            self._setup_lr_schedule()
+        if "target_entropy" in changed:
+            self._prior = self._build_prior(self.prior)
+        if "seed" in changed:
+            self.set_random_seed(self.seed)
+        if changed & {"engine", "autoscale"}:
+            self._engine = None  # type: ignore[assignment]
+        for name, built in self._built_into.items():
+            if name in changed and built not in changed:
+                self._warn_once(f"Assigning {name} has no effect on model.{built}, which is built already.")
+
+    @property
+    def engine_name(self) -> str:
+        """The engine in use: ``"numpy"`` or ``"autograd"``."""
+        return self._refresh().name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None, "_stepper": None}
+
+    # The env and its normaliser.
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        env = as_vec_env(env)
+        if isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks"):
+            env = RecordFinalMask(env)
+        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """Train on ``env`` from now on. It must have the same spaces and number of envs."""
+        if isinstance(env, Dataset):
+            raise TypeError("env must be an environment; pass a Dataset to imitate() or learn_offline()")
+        env = as_vec_env(env)
+        n_envs = env.num_envs if isinstance(env, VecEnv) else 1
+        if n_envs != self.n_envs:
+            raise ValueError(
+                f"env holds {n_envs} envs but the model has {self.n_envs}; "
+                f"to change the number, use {type(self).__name__}.load(path, env)"
+            )
+        self._normalizer.keep(self._vec_normalize_env)
+        if same_observations(self.observation_space, env.observation_space):
+            self.observation_space = env.observation_space
+        super().set_env(env, force_reset)
+        self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env))
+
+    @property
+    def has_normalizer(self) -> bool:
+        """Whether the model was trained under ``VecNormalize``."""
+        return self._normalizer.current(self._vec_normalize_env) is not None
+
+    def restore_normalizer(self, venv: GymEnv, training: bool = False) -> VecNormalize:
+        """Wrap an env in a ``VecNormalize`` with the options and statistics that the model was trained with.
+
+        :param venv: A VecEnv, or a single Gymnasium env.
+        :param training: Go on updating the statistics, and normalise rewards as in training. For more learning.
+        """
+        vectorized = venv if isinstance(venv, VecEnv) else self._wrap_env(venv)
+        return self._normalizer.restore(self._vec_normalize_env, vectorized, training)
+
+    # Schedules and the temperature.
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout usually overshoots the budget.
+        self._current_progress_remaining = max(0.0, 1 - num_timesteps / total_timesteps) if total_timesteps else 1.0
+
+    def scheduled_value(self, name: str, least: float = -math.inf) -> float:
+        """The present value of an argument that may be a number, a schedule or like ``"lin_0.1"``.
+
+        :param name: The attribute that holds it.
+        :param least: A lower value is an error.
+        """
+        value = value_at(getattr(self, name), self._current_progress_remaining)
+        if not (math.isfinite(value) and value >= least):
+            raise ValueError(
+                f"{name} must be finite{f' and at least {least:g}' if least > -math.inf else ''}, but is {value} with "
+                f"progress_remaining={self._current_progress_remaining:g}"
+            )
+        return value
+
+    def _adapted_value(self, name: str, adapting: bool) -> float:
+        adapted = getattr(self, self._adapted[name]) if adapting else None
+        if adapted is None or getattr(self, name) != self._assignments.seen[name]:
+            return self.scheduled_value(name, 0)
+        return adapted
+
+    @property
+    def current_temperature(self) -> float:
+        """The τ in force: the adapted one with ``target_entropy``, else ``temperature`` at this point of the run."""
+        if self.target_entropy is not None:
+            return self._adapted_value("temperature", True)
+        given = self.temperature  # This runs at every step, so a plain number takes a short cut.
+        return given if type(given) is float and 0 <= given < math.inf else self.scheduled_value("temperature", 0)
+
+    def _update_learning_rate(self, optimizers: Any, whole: bool = False) -> None:
+        """``whole`` lets the default rate run out with this call, however short it is."""
+        progress = self._current_progress_remaining
+        if self.learning_rate is None and not whole:
+            progress = max(0.0, 1 - self.num_timesteps / max(self._total_timesteps, _SHORTEST_DECAY))
+        rate = self.lr_schedule(progress)
+        if not 0 <= rate < np.inf:
+            raise ValueError(f"learning_rate must be finite and at least 0, but its schedule gave {rate}")
+        self.logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    # Training.
+
+    @contextmanager
+    def _learning(self, total_timesteps: float, log_interval: int | None) -> Iterator[tuple[Any, Any]]:
+        """Around the loop of ``learn``, which runs on the model's own generators. Yields the two checked arguments."""
+        if self.env is None:
+            raise ValueError(
+                "The model has no env to learn on: pass env= to load(), or call set_env(). To learn from a dataset, "
+                f"call {'imitate' if hasattr(self, 'imitate') else 'learn_offline'}(dataset)."
+            )
+        budget = rules.number("a number of at least 0", lambda x: x >= 0)("total_timesteps", total_timesteps)
+        interval = rules.optional(rules.integer(1))("log_interval", log_interval)
+        try:
+            with self._random.installed():
+                yield budget if math.isinf(budget) else math.ceil(budget), interval
+        except SpaceError as error:
+            self._last_obs = None
+            raise SpaceError(f"{error}. That was at step {self.num_timesteps} of {name_of(self.env)}.") from None
+        except NonFiniteError as error:
+            self._last_obs = None  # The env has moved on, so learning again starts with a reset.
+            raise NonFiniteError(
+                f"{error} at step {self.num_timesteps} of {name_of(self.env)}. "
+                "Training stopped before this reached the weights."
+            ) from None
+        finally:
+            self._autoscaler.vouch()
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if self._has_own("train"):
+            optimizer: Any = self.policy.optimizer
+            if refuse_bad_step not in optimizer._optimizer_step_pre_hooks.values():
+                optimizer.register_step_pre_hook(refuse_bad_step)
+        if self._engine is not None and self._engine.name != "numpy":
+            self._engine = self._autoscaler.attach(self._build_engine())  # What made it fall back may be gone by now.
+        self._refresh().coordinates = self._autoscaler.coordinates()
+        normalizer = self._vec_normalize_env
+        with checked_statistics(normalizer if reset_num_timesteps or self._last_obs is None else None):
+            total, callback = super()._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+        self._last_obs = map_arrays(np.array, self._last_obs)  # The env may overwrite its own array.
+        check_finite("observation", self._last_obs)
+        self._ranges.check("The env's observation", self._last_obs)
+        self._update_current_progress_remaining(self.num_timesteps, total)
+        self._stepper = None
+        if normalizer is None:  # Learning without it leaves a model that the old statistics no longer fit.
+            self._normalizer.forget()
+        self._warn_once(*self._doubts())
+        return total, callback
+
+    def _doubts(self) -> Iterator[str]:
+        """Warnings about settings that are allowed, but seldom meant."""
+        normalizer, soft, space = self._vec_normalize_env, ever_positive(self.temperature), self.action_space
+        if soft and normalizer is not None and normalizer.norm_reward:
+            yield (
+                "temperature > 0 with VecNormalize(norm_reward=True): the temperature is in the units of the "
+                "normalised reward, whose scale drifts. Pass norm_reward=False for a fixed objective."
+            )
+        if self.prior is not None and not soft:
+            yield "At temperature=0 the prior only forbids its zeros; set a temperature to stay near it."
+        if not self._calls_loss and self._has_own("loss") and not self._has_own("train"):
+            yield f"{type(self).__name__}.loss is never called: its parent does not train by steps on one loss."
+        squashed = isinstance(space, spaces.Box) and self.policy.squash_output
+        if squashed and float(np.abs([space.low, space.high]).max()) > _LARGE_BOUND:  # type: ignore[attr-defined]
+            yield (
+                f"This policy spreads its actions over the whole of {space}, so they will be enormous. Give the env "
+                "the bounds that make sense for it."
+            )
+
+    def _stepper_for(self, env: VecEnv) -> Stepper:
+        if self._stepper is None or self._stepper.env is not env:
+            self._stepper = Stepper(env, self._mask_parts)
+            self._trained_with_masks = self._stepper.masked
+        return self._stepper
+
+    @property
+    def _autoscaler(self) -> Autoscaler:
+        return Autoscaler(self, self._scaling)
+
+    def _see(self, steps: Steps, wait: bool = False) -> bool:
+        """Measure some of the newest steps. Returns whether autoscale has changed what the networks compute."""
+        scaler, exploration = self._autoscaler, self._exploration()
+        changed = scaler.see(steps, wait)
+        self._symptoms.check_rewards(self, scaler.statistics, scaled=scaler.enabled)
+        if exploration is not None:
+            self._symptoms.check_exploration(self, scaler.statistics, exploration)
+        return changed
+
+    def _after_rescaling(self) -> None:
+        """Autoscale has changed what the networks compute."""
+
+    @abstractmethod
+    def _exploration(self) -> Exploration | None:
+        """Of the policy in its latest steps, if it has taken any."""
