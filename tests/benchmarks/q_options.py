@@ -18,7 +18,7 @@ OPTIONS["all three"] = {name: value for option in OPTIONS.values() for name, val
 
 
 def cell(env, options):
-    models = (SoftDQN("MlpPolicy", env, seed=seed, device="cpu", **options).learn() for seed in SEEDS)
+    models = (SoftDQN("MlpPolicy", make(env), seed=seed, device="cpu", **options).learn() for seed in SEEDS)
     returns = [
         score(make(env), lambda _, x, m=model: m.predict(x, deterministic=True)[0], EPISODES) for model in models
     ]
