@@ -137,10 +137,10 @@ def two_routes(seeds, timesteps=51_200):
     }
     figure, axis = plt.subplots(figsize=(7, 3), layout="constrained")
     draw(axis, np.linspace(0, timesteps / 1000, 21), shares, "share of the rarer route")
-    axis.legend()
+    figure.legend(loc="outside right upper")
     figure.savefig("two_routes.png")
     for name, rows in shares.items():
-        print("{}: the rarer route ends with {:.1%} to {:.1%}".format(name, *np.sort(rows[:, -1])[[0, -1]]))
+        print(f"{name}: the rarer route's share ends at {np.sort(rows[:, -1]).round(3)}")
     return {name: rows[:, -1] for name, rows in shares.items()}
 
 

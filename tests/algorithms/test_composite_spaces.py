@@ -98,7 +98,9 @@ def test_the_kl_and_the_entropy_are_the_sums_of_the_closed_forms():
     assert log_probs.item() == pytest.approx(log_prob, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ON_POLICY)
+@pytest.mark.parametrize(
+    "name", [one if one == "KLPPO" else pytest.param(one, marks=pytest.mark.slow) for one in ON_POLICY]
+)
 @pytest.mark.parametrize("prior_is_model", [False, True])
 def test_it_reaches_the_soft_optimum_of_a_one_step_problem(name, prior_is_model):
     """The Box part's reward is τ times a log-ratio of squashed Gaussians, so that the optimum is one."""

@@ -237,7 +237,7 @@ def test_it_trains_on_pictures_with_sb3_contribs_model_as_its_prior():
     assert (weights(model) != weights(model.learn(16))).mean() > 0.1
 
 
-@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
+@pytest.mark.parametrize("suffix", ["onnx", pytest.param("pt2", marks=pytest.mark.slow)])
 def test_an_exported_agent_carries_the_state(suffix, tmp_path):
     model, env = remembering("KLPPO", Cue(), network={"n_lstm_layers": 2}).learn(32), Cue()
     model.export(path := tmp_path / f"agent.{suffix}")

@@ -86,7 +86,10 @@ REWARDS = np.array([[0.0, 0.5, -0.3, 0.8, 0.1, -0.6], [0.7, -0.5, 0.2, 0.0, 0.4,
 
 @pytest.mark.parametrize(
     "options",
-    [{"double_q": True}, DUELING, PRIORITIZED, EVERYTHING, EVERYTHING | {"n_steps": 3}],
+    [
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ({"double_q": True}, DUELING, PRIORITIZED, EVERYTHING)),
+        EVERYTHING | {"n_steps": 3},
+    ],
     ids=["double", "dueling", "prioritized", "all", "all and 3 steps"],
 )
 def test_each_option_leaves_the_exact_soft_q_as_the_fixed_point(options):
@@ -97,6 +100,7 @@ def test_each_option_leaves_the_exact_soft_q_as_the_fixed_point(options):
     np.testing.assert_allclose(model.q_values(np.arange(2)), exact.q, atol=0.08)
 
 
+@pytest.mark.slow
 def test_without_full_weights_priorities_move_the_fixed_point():
     data, mdp = walk(PAIR, REWARDS)
     model = fitted(data, **PRIORITIZED)
@@ -105,6 +109,7 @@ def test_without_full_weights_priorities_move_the_fixed_point():
     assert (model.q_values(np.arange(2)) - soft_value_iteration(mdp, gamma=GAMMA, temperature=TAU).q).min() > 0.5
 
 
+@pytest.mark.slow
 def test_with_munchausen_and_a_prior_they_leave_the_exact_policy(layout):
     """Q is a sum over components where the reward is one, and no action steers the state."""
     rewards = (np.array([[0, 0.3], [0.2, 0]])[:, :, None] + np.array([[0, 0.2, -0.1], [0.3, 0, 0.1]])[:, None]).reshape(

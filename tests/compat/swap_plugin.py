@@ -17,6 +17,7 @@ LEFT_OUT = [
     ("test_save_load_env_cnn", "SoftPG REINFORCE", "it never wrote the files of SB3 < 1.7 that this repairs"),
     ("test_ppo_warnings", "KLPPO", "a batch of one is valid, and so is a short last minibatch"),
     ("test_save_load_(backward_compatible|clip_range_portable)", "KLPPO", "clip_range stays as it was given"),
+    ("test_dict_nested", "KLPPO", "it takes nested observations"),
     ("test_gae_computation", "REINFORCE", "it has Monte Carlo returns, and no gae_lambda"),
     ("test_set_env|test_eval_friendly_error", "REINFORCE", "it finishes its episode, so it overshoots the step count"),
     (r"test_action_spaces\[env2", "REINFORCE", "it needs episodes that end, and this env's never do"),
