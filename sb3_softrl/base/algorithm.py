@@ -147,7 +147,23 @@ class SoftAlgorithm(SoftModel[EngineT]):
     def _read_query(self, observation: Any, action_masks: Any = None) -> tuple[Observations, np.ndarray | None, bool]:
         """What a caller passed as a batch of observations, its masks, and whether it was a batch."""
         space = self.observation_space
-        if type(space) is spaces.Dict and isinstance(observation, dict | tuple):
+        if isinstance(observation, np.ndarray) and (shape := space.shape) in (observation.shape, observation.shape[1:]):
+            batched = observation.shape != shape
+            observations = observation if batched else observation[None]
+        else:
+            observations, batched = self._convert(observation)
+        check_finite("observation", observations)
+        if self._ranges.parts:
+            self._ranges.check("observation", observations)
+        if self._normalizer.current(self._vec_normalize_env) is not None:
+            self._warn_once(*self._normalizer.doubts_about(self._vec_normalize_env, observations))
+        if action_masks is None:
+            return observations, None, batched
+        return observations, read_masks(action_masks, self._mask_parts, count_rows(observations)), batched
+
+    def _convert(self, observation: Any) -> tuple[Observations, bool]:
+        space = self.observation_space
+        if isinstance(space, spaces.Dict) and isinstance(observation, dict | tuple):
             parts = unnested(observation, space.spaces)
             observation = parts if isinstance(observation, dict) or parts.keys() == space.keys() else observation
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
@@ -155,25 +171,14 @@ class SoftAlgorithm(SoftModel[EngineT]):
                 "The observation is a tuple, which comes of mixing Gym API and VecEnv API: a Gymnasium env's reset() "
                 "returns (observation, info), where a VecEnv's returns the observation alone."
             )
-        if type(space) is spaces.Dict:
+        if isinstance(space, spaces.Dict):
             check_keys("observation", space, observation)
             observation = {key: observation[key] for key in space}
-        if isinstance(observation, np.ndarray) and space.shape in (observation.shape, observation.shape[1:]):
-            batched = observation.shape != space.shape
-            observations = observation if batched else observation[None]
-        else:
-            tensors, batched = self.policy.obs_to_tensor(with_scalars_as_vectors(space, observation))
-            observations = in_shape_of(space, map_arrays(lambda tensor: tensor.cpu().numpy(), tensors))
-            if len(counts := {len(part) for part in arrays_of(observations)}) > 1:
-                raise ValueError(f"The parts of observation are batches of different sizes: {sorted(counts)}")
-        check_finite("observation", observations)
-        if self._ranges:
-            self._ranges.check("observation", observations)
-        if self._normalizer.current(self._vec_normalize_env) is not None:
-            self._warn_once(*self._normalizer.doubts_about(self._vec_normalize_env, observations))
-        if action_masks is None:
-            return observations, None, batched
-        return observations, read_masks(action_masks, self._mask_parts, count_rows(observations)), batched
+        tensors, batched = self.policy.obs_to_tensor(with_scalars_as_vectors(space, observation))
+        observations = in_shape_of(space, map_arrays(lambda tensor: tensor.cpu().numpy(), tensors))
+        if len(counts := {len(part) for part in arrays_of(observations)}) > 1:
+            raise ValueError(f"The parts of observation are batches of different sizes: {sorted(counts)}")
+        return observations, batched
 
     # Deployment. Its modules are imported on first use, since most runs need none of them.
 

@@ -48,7 +48,7 @@ from sb3_softrl.objectives.policy_gradient import Surrogate
 from sb3_softrl.policies.distributions import Family
 from sb3_softrl.policies.lstm import lstm_arguments
 from sb3_softrl.policies.outputs import PolicyOutputs
-from sb3_softrl.policies.priors import PriorArgument
+from sb3_softrl.policies.priors import Prior, PriorArgument
 from sb3_softrl.policies.product import Product
 from sb3_softrl.policies.product_head import give_product_head, output_space
 from sb3_softrl.storage.archive import was_squashed
@@ -281,8 +281,6 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     # Acting.
 
     def _allowed(self, inputs: Observations, masks: np.ndarray | None) -> np.ndarray | None:
-        if self.prior is None:
-            return masks
         return self._prior.allowed(observations_in(inputs), masks, count_rows(inputs))
 
     def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
@@ -290,7 +288,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         return engine.family, engine.params(observations, self._allowed(observations, masks))
 
     def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        engine, allowed = self._refresh(acting=True), self._allowed(observations, masks)
+        engine = self._refresh(acting=True)
+        allowed = masks if type(self._prior) is Prior else self._allowed(observations, masks)
         if deterministic:
             return engine.family.to_env(engine.family.mode(engine.params(observations, allowed)))
         return engine.family.to_env(engine.act(observations, allowed, self._random.predict))

@@ -33,7 +33,7 @@ class Ranges:
     """The values that the Discrete and MultiDiscrete parts of an observation may take."""
 
     def __init__(self, space: Any) -> None:
-        self._parts = [
+        self.parts = [
             (
                 path,
                 leaf,
@@ -45,10 +45,10 @@ class Ranges:
         ]
 
     def __bool__(self) -> bool:
-        return bool(self._parts)
+        return bool(self.parts)
 
     def check(self, name: str, batch: Any) -> None:
-        for path, leaf, low, stop in self._parts:
+        for path, leaf, low, stop in self.parts:
             values = batch[path[0]] if path else batch
             if values.size == 1 and low[0] <= values.item() < stop[0]:
                 continue

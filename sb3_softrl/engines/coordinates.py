@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch as th
-from scipy.linalg.blas import snrm2
 from torch import nn
 
 from sb3_softrl.common.errors import require_finite
@@ -79,7 +79,10 @@ class StandardStep(NamedTuple):
         The terms of a loss grow with the reward by different powers. Undivided, one takes up all of ``max_grad_norm``,
         or falls below Adam's ε.
         """
-        norms = [snrm2(one.ravel()) if type(one) is np.ndarray else float(one.norm()) for one, _ in self.gradients]
+        norms = [
+            scipy.linalg.blas.snrm2(one.ravel()) if type(one) is np.ndarray else float(one.norm())
+            for one, _ in self.gradients
+        ]
         require_finite("gradient", sum(norms))
         for (gradient, record), norm in zip(self.gradients, norms, strict=True):
             if norm:

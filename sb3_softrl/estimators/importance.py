@@ -4,8 +4,8 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import logsumexp, softmax
 
 
 class EffectiveSampleSizeWarning(RuntimeWarning):
@@ -50,7 +50,7 @@ def importance_estimate(
             raise ValueError("log_p is -inf at every sample, so there are no weights to normalise")
         estimate = ImportanceEstimate(0.0, 0.0, 0.0)
     else:
-        shares = softmax(log_weights)
+        shares = scipy.special.softmax(log_weights)
         mean, error = _self_normalized(values, shares) if self_normalized else _plain(values, log_weights)
         estimate = ImportanceEstimate(mean, error, float(effective_sample_size(shares)))
 
@@ -75,7 +75,7 @@ def _plain(values: np.ndarray, log_weights: np.ndarray) -> tuple[float, float]:
     with np.errstate(divide="ignore"):
         # Scale by Σ|w·f|, not by the weights: for a rare event, the largest weights fall where f is 0.
         log_terms = log_weights + np.log(np.abs(values))
-        log_scale = logsumexp(log_terms)
+        log_scale = scipy.special.logsumexp(log_terms)
         terms = np.sign(values) * np.exp(log_terms - log_scale)
         scaled = np.array([terms.mean(), terms.std(ddof=1) / np.sqrt(len(terms))])
         mean, error = np.sign(scaled) * np.exp(np.log(np.abs(scaled)) + log_scale)

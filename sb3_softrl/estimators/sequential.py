@@ -7,7 +7,7 @@ mean, and its standard error is that of a mean. ``log_weights`` is ``log Wₜ = 
 from functools import cached_property
 
 import numpy as np
-from scipy.special import logsumexp
+import scipy
 
 
 class Episodes:
@@ -62,7 +62,7 @@ def importance(episodes: Episodes, log_weights: np.ndarray, rewards: np.ndarray)
 def weighted(episodes: Episodes, log_weights: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     """``ΣW·G/ΣW``. The terms are those of the delta method."""
     final, returns = log_weights[episodes.last], episodes.totals(rewards)
-    shares = np.exp(final - logsumexp(final))
+    shares = np.exp(final - scipy.special.logsumexp(final))
     mean = shares @ returns
     return mean + len(shares) * shares * (returns - mean)
 

@@ -11,6 +11,13 @@ import numpy as np
 _FAN = 32
 # No step's error counts as less than this share of its batch's mean error, so that any may be drawn again.
 _FLOOR = 0.01
+# A product with this gives a row's running sums, several times sooner than `cumsum`.
+_RUNNING = np.triu(np.ones((_FAN, _FAN), np.float32))
+
+
+def _sums(rows: np.ndarray) -> np.ndarray:
+    """Each is rounded alike whatever the other rows are, so that a tree built from a file is the one that was saved."""
+    return np.einsum("ij->i", rows)
 
 
 class Priorities:
@@ -18,23 +25,23 @@ class Priorities:
 
     def __init__(self, buffer: Any) -> None:
         size = buffer.buffer_size * buffer.n_envs
-        self._buffer, self._leaves = buffer, np.zeros(-(-size // _FAN**2) * _FAN**2)
+        self._buffer, self._leaves = buffer, np.zeros(-(-size // _FAN**2) * _FAN**2, np.float32)
         if hasattr(buffer, "priorities"):
             self._leaves[:size] = buffer.priorities.ravel()
         else:  # The position and the size that the buffer was last seen with, and the highest priority so far.
             buffer.priority_marks = 0, 0, 0.0
         buffer.priorities = self._leaves[:size].reshape(buffer.buffer_size, buffer.n_envs)
         self._lower = self._leaves.reshape(-1, _FAN)
-        self._middle = self._lower.sum(axis=1).reshape(-1, _FAN)
-        self._top = self._middle.sum(axis=1)
+        self._middle = _sums(self._lower).reshape(-1, _FAN)
+        self._top = _sums(self._middle)
 
     def serves(self, buffer: Any) -> bool:
         return buffer is self._buffer and buffer.priorities.base is self._leaves
 
     def _add_up(self, groups: np.ndarray) -> None:
-        self._middle.reshape(-1)[groups] = np.add.reduce(self._lower.take(groups, axis=0), axis=1)
-        groups = groups // _FAN
-        self._top[groups] = np.add.reduce(self._middle.take(groups, axis=0), axis=1)
+        self._middle.reshape(-1)[groups] = _sums(self._lower.take(groups, axis=0))
+        upper = groups // _FAN if len(groups) < len(self._top) // 4 else slice(None)
+        self._top[upper] = _sums(self._middle[upper])
 
     def _fill(self, first_step: int, stop_step: int, priority: float) -> None:
         first, stop = first_step * self._buffer.n_envs, stop_step * self._buffer.n_envs
@@ -57,13 +64,14 @@ class Priorities:
     def draw(self, count: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Rows, each with probability P, and their weights ``(N·P)^−β``, which at β = 1 undo the priorities."""
         self._admit()
-        draws, ends = 1 - rng.random((3, count)), self._top.cumsum()
-        rows = ends.searchsorted(draws[0] * ends[-1])
-        for level, shares in ((self._middle, draws[1]), (self._lower, draws[2])):
-            sums = level.take(rows, axis=0).cumsum(axis=1)
+        draws, ends = 1 - rng.random((3, count)), self._top.cumsum(dtype=np.float64)
+        rows = ends.searchsorted(np.sort(draws[0]) * ends[-1])  # In order, the searches take a fraction of the time.
+        rng.shuffle(rows)
+        for level, shares in zip((self._middle, self._lower), draws[1:].astype(np.float32), strict=True):
+            sums = level.take(rows, axis=0) @ _RUNNING
             rows = rows * _FAN + (sums >= (shares * sums[:, -1])[:, None]).argmax(axis=1)
         stored = self._buffer.size() * self._buffer.n_envs
-        return rows, ((self._leaves.take(rows) * (stored / ends[-1])) ** -beta).astype(np.float32)
+        return rows, (self._leaves.take(rows) * np.float32(stored / ends[-1])) ** np.float32(-beta)
 
     def update(self, rows: np.ndarray, errors: np.ndarray, alpha: float) -> None:
         """A step's priority is ``|error|^α``."""

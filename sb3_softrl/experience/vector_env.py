@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_softrl.common.observations import Observations, map_arrays
 from sb3_softrl.common.structures import is_composite, is_nested, unnested, unnested_space
-from sb3_softrl.envs.unnest import UnnestObservation
 from sb3_softrl.policies.masks import FINAL_MASK
 
 
@@ -22,6 +21,8 @@ def as_vec_env(env: Any) -> Any:
         return VectorEnvAdapter(env)
     if not is_nested(getattr(env, "observation_space", None)):
         return env
+    from sb3_softrl.envs import UnnestObservation  # That package brings most of SciPy.
+
     return _Unnested(env) if isinstance(env, VecEnv) else UnnestObservation(env)
 
 

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch as th
-from scipy.special import xlogy
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_softrl.common.errors import require_finite
@@ -42,7 +42,7 @@ class Particles(NamedTuple):
     def entropy(self, temperature: float) -> np.ndarray:
         """``−∫ π·log π da``, (B,). At a particle, π is its weight over its volume."""
         weights = self.weights(temperature)
-        return (weights * self.log_volumes - xlogy(weights, weights)).sum(axis=1)
+        return (weights * self.log_volumes - scipy.special.xlogy(weights, weights)).sum(axis=1)
 
     def check(self) -> None:
         """Raise if a network gave a NaN or an infinity. Picking a particle would hide it."""

@@ -5,7 +5,7 @@ counts as a point with a probability, and only the inside has a density. Ratios 
 """
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp
+import scipy
 
 from sb3_softrl.policies.distributions import HALF_LOG_2PI, Gaussian, log_tanh_slope
 
@@ -32,7 +32,7 @@ def box_log_likelihood(family: Gaussian, params: np.ndarray, actions: np.ndarray
     if family.squashed:
         terms -= log_tanh_slope(draws) + np.log(radius)
     edge = side != 0
-    terms[edge] = log_ndtr(-side[edge] * z[edge])
+    terms[edge] = scipy.special.log_ndtr(-side[edge] * z[edge])
     return terms[:, family.radius > 0].sum(axis=1)
 
 
@@ -45,8 +45,8 @@ def box_draws(family: Gaussian, params: np.ndarray, actions: np.ndarray, rng: np
     draws, side, _ = _undone(family, actions)
     edge = side != 0
     side, centres, std = side[edge], mean[edge], np.exp(log_std[edge])
-    tail = log_ndtr(-side * (draws[edge] - centres) / std) - rng.exponential(size=len(side))
-    draws[edge] = centres - side * std * ndtri_exp(tail)
+    tail = scipy.special.log_ndtr(-side * (draws[edge] - centres) / std) - rng.exponential(size=len(side))
+    draws[edge] = centres - side * std * scipy.special.ndtri_exp(tail)
     fixed = family.radius == 0
     draws[:, fixed] = (mean + np.exp(log_std) * rng.standard_normal(mean.shape))[:, fixed]
     return draws.astype(np.float32)

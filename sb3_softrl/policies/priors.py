@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import torch as th
 from gymnasium import spaces
-from scipy.special import log_ndtr
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_softrl.common.observations import Observations, arrays_of
@@ -189,7 +189,7 @@ class ModelPrior(_StatePrior):
         mean, log_std = theirs.split(params.astype(np.float64))
         radius = np.maximum(family.radius, 1e-6)  # A dimension with equal bounds then counts as uniform.
         distance, width = np.abs(mean - family.centre) / np.exp(log_std), radius / np.exp(log_std)
-        near, far = log_ndtr(width - distance), log_ndtr(-width - distance)
+        near, far = scipy.special.log_ndtr(width - distance), scipy.special.log_ndtr(-width - distance)
         log_mass = near + np.log(-np.expm1(far - near))
         log_slope = np.log(radius) + log_tanh_slope(actions)
         inside = family.centre + family.radius * np.tanh(actions)

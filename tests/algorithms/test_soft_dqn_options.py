@@ -267,7 +267,9 @@ def test_new_steps_get_the_highest_priority_however_the_buffer_wraps(before, mor
     tree.draw(1, 1.0, rng)
     expected[np.arange(before, before + more) % 10] = 101
     np.testing.assert_allclose(buffer.priorities[:, 0], expected)
-    assert (buffer.priorities[: buffer.size()] > 0).all() and tree._top.sum() == pytest.approx(buffer.priorities.sum())
+    assert (buffer.priorities[: buffer.size()] > 0).all() and tree._top.sum() == pytest.approx(
+        buffer.priorities.sum(), 1e-6
+    )
 
 
 def test_resuming_with_the_saved_priorities_is_exact(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from statistics import median
+from timeit import timeit
 
 from tests.benchmarks.speed import ROWS, SB3_DQN, SB3_PPO
 from tests.benchmarks.worker import Worker, build
@@ -68,6 +69,25 @@ def start_up():
     return first, median(later)
 
 
+def share_of_peak(rounds=15):
+    """The GFLOPS of the wide SoftDQN's `learn`, and those of a large matrix product in NumPy or torch, in turns."""
+    import numpy as np
+    import torch as th
+
+    job = ROWS["lander"].job("ours", 0)[1]
+    model = build(*map(job.get, ("cls", "env_id", "n_envs", "arguments", "seed"))).learn(200)
+    # For each env step: a batch through the target network, and forward and twice backward through the other.
+    per_step = 4 * model.batch_size * 2 * sum(one.numel() for one in model.q_net.parameters() if one.ndim == 2)
+    square = np.ones((1024, 1024), np.float32)
+    calls = [
+        lambda: model.learn(100, reset_num_timesteps=False),
+        lambda: square @ square,
+        lambda: th.from_numpy(square) @ th.from_numpy(square),
+    ]
+    ours, *products = np.min([[timeit(call, number=1) for call in calls] for _ in range(rounds)], axis=0)
+    return 100 * per_step / ours / 1e9, 2 * 1024**3 / min(products) / 1e9
+
+
 def main():
     print("The first process compiles for {:.0f} s, and a later one adds {:.2f} s.\n".format(*start_up()))
     print("| algorithm | case | µs per step | peak MiB | SB3's peak MiB | ratio |\n|---|---|--:|--:|--:|--:|")
@@ -77,6 +97,7 @@ def main():
     peaks = [(peak(row, "ours"), peak(row._replace(steps=4096), PEERS[row.ours])) for _, row in cases]
     for (case, row), spent, (ours, theirs) in zip(cases, microseconds([row for _, row in cases]), peaks, strict=True):
         print(f"| {row.ours} | {case} | {spent:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
+    print("\nSoftDQN at 256×256 runs at {:.0f} GFLOPS, and BLAS at {:.0f}.".format(*share_of_peak()))
 
 
 if __name__ == "__main__":

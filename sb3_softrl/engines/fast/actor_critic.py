@@ -55,7 +55,9 @@ class FastPolicyEngine(FastEngine, PolicyEngine):
         return params if masks is None else np.where(self.family.covering(masks), params, np.float32(FORBIDDEN))
 
     def params(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        return self._masked(self._actor.params(observations), masks)
+        return (
+            self._actor.params(observations) if masks is None else self._masked(self._actor.params(observations), masks)
+        )
 
     def values(self, observations: Observations) -> np.ndarray:
         return self._critic.params(observations)[:, 0]

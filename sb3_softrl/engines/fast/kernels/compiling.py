@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -102,5 +102,12 @@ def _compile(folder: Path | None) -> None:
                 dispatcher.enable_caching()
             finally:
                 config.CACHE_DIR = others
-        dispatcher.compile(signature)
+        # Before it even looks in the cache, Numba loads all that compiling needs: 30 MB. Skip that one call. If the
+        # kernel is not there, the compiler makes another.
+        own = vars(dispatcher.targetctx)
+        own.update({} if folder is None else {"refresh": partial(own.pop, "refresh")})
+        try:
+            dispatcher.compile(signature)
+        finally:
+            own.pop("refresh", None)
         dispatcher.disable_compile()
