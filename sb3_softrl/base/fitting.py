@@ -72,6 +72,7 @@ def fitting(
 ) -> Iterator[Fit]:
     """``rewards`` are those that autoscale should prepare for, if any are known."""
     gradient_steps = integer(0)("gradient_steps", gradient_steps)
+    model._check_tensorboard()
     check_fit(model, data)
     check_table(model.prior, data, "prior")
     model._table = model._table or table_of(data)

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
+from importlib.util import find_spec
 from typing import Any, ClassVar, Generic, TypeVar
 
 import gymnasium as gym
@@ -219,6 +220,12 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         if self.engine == "numpy" and self._engine.name != "numpy":
             raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
         self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env) if self.env else ())
+
+    def _check_tensorboard(self) -> None:
+        if self.tensorboard_log is not None and not self._custom_logger and find_spec("tensorboard") is None:
+            raise ImportError(
+                "tensorboard_log needs tensorboard; in the sb3_softrl checkout, run: pip install '.[tensorboard]'"
+            )
 
     def _check_combinations(self) -> None:
         """Refuse arguments that are valid alone but not together."""
@@ -461,6 +468,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        self._check_tensorboard()
         if self._has_own("train"):
             optimizer: Any = self.policy.optimizer
             if refuse_bad_step not in optimizer._optimizer_step_pre_hooks.values():

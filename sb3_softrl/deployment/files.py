@@ -39,7 +39,8 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
     if suffix == ".onnx":
         for package in ("onnx", "onnxscript", "onnxruntime"):
             if find_spec(package) is None:
-                raise ImportError(f"An ONNX file needs {package}: pip install 'sb3_softrl[onnx]'", name=package)
+                advice = "in the sb3_softrl checkout, run: pip install '.[onnx]'"
+                raise ImportError(f"An ONNX file needs {package}; {advice}", name=package)
     agent, comparison = agent_for(model), Comparison(model)
     names = _onnx_names(model) if suffix == ".onnx" else None
     with _undisturbed(model.device):

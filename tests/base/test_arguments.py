@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -149,3 +150,9 @@ def test_the_budget_may_be_infinite_or_fractional_as_in_sb3(name):
     for budget in (-1, float("nan"), "16"):
         with pytest.raises((ValueError, TypeError), match="total_timesteps must be a number of at least 0"):
             model.learn(budget)
+
+
+def test_tensorboard_log_without_tensorboard_names_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(ImportError, match=r"\.\[tensorboard\]"):
+        small("KLPPO", tensorboard_log=str(tmp_path)).learn(1)
