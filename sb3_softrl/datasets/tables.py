@@ -176,7 +176,9 @@ class Table:
         checks += [f"coalesce({', '.join([*self._texts[width:], 'NULL'])}) IS NOT NULL"]
         with self._reading():
             query = ", ".join(f"{one} AS c{number}" for number, one in enumerate([*checks, *selected.values()]))
-            filled, overflowing, *arrays = self._rows.project(query).fetchnumpy().values()
+            # A connection streams its result into the arrays, where a relation would first hold all of it.
+            self._rows.create_view("cells")
+            filled, overflowing, *arrays = self._connection.execute(f"SELECT {query} FROM cells").fetchnumpy().values()
         filled[: self._skipped] = False
         if not filled.any():
             raise ValueError(f"{self.name} has no rows under its header")
