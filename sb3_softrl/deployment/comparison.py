@@ -96,9 +96,11 @@ class Comparison:
         scores = model._action_params(model._recall(self._seen, self._state), self._masks)[1][:, leaf.params]
         if getattr(model, "_network_temperature", None) == 0:  # Its logits say only which actions are best.
             scores = model.q_values(self._seen, self._masks)
-        allowed, starts = np.ma.masked_less(scores, FORBIDDEN / 2), [part.start for part in leaf.family.parts]
-        choices = (leaf.family.from_buffer(codes_of(leaf.space, one)).reshape(ROWS, -1) for one in (actions, expected))
-        ours, theirs = (np.take_along_axis(scores, one + starts, axis=1) for one in choices)
+        allowed = np.ma.masked_less(scores, FORBIDDEN / 2)
+        ours, theirs = (
+            np.take_along_axis(scores, leaf.family.columns(codes_of(leaf.space, one)), axis=1)
+            for one in (actions, expected)
+        )
         return (np.abs(ours - theirs) <= _ROUNDING * allowed.std(axis=1).mean()).all(axis=1)
 
 

@@ -135,8 +135,7 @@ class Player:
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
         """Where the probabilities of discrete actions stand in the params, (n, parts)."""
-        choices = self.family.from_buffer(codes_of(self.action_space, actions))
-        return choices.reshape(len(actions), -1) + [part.start for part in self.family.parts]
+        return self.family.columns(codes_of(self.action_space, actions))
 
     def log_likelihood(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
         if self.is_box:

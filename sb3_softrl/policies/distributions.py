@@ -49,6 +49,10 @@ class Family(ABC):
     def n_logits(self) -> int:
         return self.parts[-1].stop if self.parts else 0
 
+    def columns(self, codes: np.ndarray) -> np.ndarray:
+        """Where discrete actions, as a buffer holds them, stand in the params: (n, parts)."""
+        return self.from_buffer(codes).reshape(len(codes), len(self.parts)) + [part.start for part in self.parts]
+
     def covering(self, masks: np.ndarray) -> np.ndarray:
         """Masks with a flag for each param."""
         return masks

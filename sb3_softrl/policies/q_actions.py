@@ -53,8 +53,7 @@ class QActions:
 
     def columns(self, codes: np.ndarray) -> np.ndarray:
         """From actions as a buffer holds them to their outputs: (n,), or (n, parts) if there are several."""
-        choices = self.family.from_buffer(codes)
-        return choices + [part.start for part in self.parts] if self.factored else choices
+        return self.family.columns(codes) if self.factored else self.family.from_buffer(codes)
 
     def taken(self, outputs: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The sum of each row's outputs at its ``columns``."""
