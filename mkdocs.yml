@@ -52,6 +52,7 @@ nav:
           - algorithms/soft_ql.md
       - Experiments:
           - cli.md
+          - runs.md
           - configs.md
           - sweeps.md
           - tuning.md
@@ -59,10 +60,13 @@ nav:
   - Learn from my logs:
       - Tutorial: logs.md
       - datasets.md
+      - offline.md
+      - fit_reward.md
       - algorithms/inverse_soft_q.md
       - tabular.md
   - Fine-tune my model:
       - Tutorial: finetune.md
+      - finetuner.md
       - estimators.md
   - Write my own algorithm:
       - Tutorial: own_algorithm.md

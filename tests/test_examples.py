@@ -127,7 +127,7 @@ def test_fine_tuning_follows_the_new_reward_and_keeps_the_old_habit():
     assert_drawn("fine_tuning")
 
 
-@pytest.mark.parametrize("page", ["tabular", "estimators"])
+@pytest.mark.parametrize("page", ["tabular", "fit_reward", "estimators"])
 def test_the_code_on_a_reference_page_prints_what_its_comments_say(page, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text("utf-8"), re.DOTALL))
     exec(code, {})

@@ -1,4 +1,4 @@
-"""docs/finetune.md: its code prints what its comments say, and its defaults are the real ones."""
+"""The pages on fine-tuning: their code prints what its comments say, and their defaults are the real ones."""
 
 import ast
 import inspect
@@ -9,7 +9,7 @@ import pytest
 from sb3_softrl.finetune import FineTuner
 from tests.finetune.toy import ROOT
 
-PAGE = (ROOT / "docs/finetune.md").read_text("utf-8")
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("finetune", "finetuner"))
 
 
 @pytest.mark.parametrize("download", [False, pytest.param(True, marks=pytest.mark.slow)])
