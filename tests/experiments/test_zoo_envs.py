@@ -3,7 +3,7 @@ import sys
 import gymnasium as gym
 import pytest
 
-from sb3_softrl.experiments import ExperimentError, evaluate
+from sb3_softrl.experiments import ExperimentError, errors, evaluate, train
 from sb3_softrl.experiments.config import zoo_envs
 from sb3_softrl.experiments.config.environments import find_env
 from tests.experiments.toys import MODULE, quick
@@ -35,3 +35,11 @@ def test_the_zoos_packages_are_imported_for_an_unknown_env_but_not_on_an_untrust
     assert "arcade" not in sys.modules
     assert evaluate(run.path, episodes=1).mean == 5
     forget()
+
+
+@pytest.mark.parametrize(("env", "simulator"), [("LunarLander-v3", "Box2D"), ("Hopper-v5", "mujoco")])
+def test_without_its_simulator_an_env_names_the_extra(env, simulator, tmp_path, monkeypatch):
+    monkeypatch.setattr(errors, "find_spec", lambda module: None)
+    with pytest.raises(ExperimentError, match=rf"needs {simulator};.*\[envs\]"):
+        train("kl_ppo", env, log_folder=tmp_path)
+    assert not list(tmp_path.rglob("*.*"))

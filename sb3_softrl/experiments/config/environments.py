@@ -36,7 +36,7 @@ from sb3_softrl.experiments.config import zoo_envs
 from sb3_softrl.experiments.config.expressions import import_name, to_objects
 from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.monitors import RecordCutEpisodes, monitored
-from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, closest, describe
+from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, closest, describe, require
 from sb3_softrl.experiments.termination import termination_signals
 from sb3_softrl.policies.masks import RecordFinalMask, mask_source
 
@@ -49,6 +49,7 @@ SETUP_ERRORS = (
 )
 
 _CLOSE_SECONDS = 10.0
+_SIMULATORS = {"gymnasium.envs.box2d.": "Box2D", "gymnasium.envs.mujoco.": "mujoco"}
 
 
 def find_env(env_id: str, gym_packages: Sequence[str] = (), search: bool = True) -> EnvSpec:
@@ -164,6 +165,9 @@ def make_env(
             f"vec_env_wrapper: {names[0]} can't be restored from there; use the key 'normalize', "
             "which takes VecNormalize's arguments"
         )
+    for family, simulator in _SIMULATORS.items():
+        if str(spec.entry_point).startswith(family):
+            require(simulator, "envs")
     env_arguments = _env_arguments(spec, config.get("env_kwargs", {}))
     with blame("monitor_kwargs"):
         monitor_options = Keywords.of(Monitor).fit(config.get("monitor_kwargs", {}))
