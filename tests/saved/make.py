@@ -1,6 +1,6 @@
 """Freeze tiny models in the present file format: python -m tests.saved.make
 
-Run it once for each new format version. A file that exists is never written again.
+Run it for each new format version or new kind of model. A file that exists is never written again.
 """
 
 import json
@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.storage.archive import FORMAT_VERSION
+from tests.saved import features
 from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import BOX, Noise, observations, outputs, small
 
@@ -52,4 +53,11 @@ if __name__ == "__main__":
         if hasattr(model, "replay_buffer"):
             model.save_replay_buffer(folder / name)
             expected[name]["rewards"] = float(model.replay_buffer.rewards.sum())
+    for name in features.ENVS.keys() - expected.keys():
+        model = features.trained(name)
+        model.save(folder / name)
+        expected[name] = {"behaviour": features.behaviour(name, model).tolist()}
+        if name == "priorities":
+            model.save_replay_buffer(folder / name)
+            expected[name]["priorities"] = model.replay_buffer.priorities[:32].ravel().tolist()
     record.write_text(json.dumps(expected) + "\n")

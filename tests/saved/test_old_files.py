@@ -8,6 +8,7 @@ import pytest
 
 from sb3_softrl import load
 from sb3_softrl.storage.archive import FORMAT_VERSION
+from tests.saved import features
 from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import ALL, Noise, outputs, weights
 
@@ -67,3 +68,18 @@ def test_a_saved_replay_buffer_keeps_its_masks(folder):
     model.train(1, 20_000)
     # An episode's next states are t = 1, ..., 8, of which 3 and 6 forbid action 0.
     assert model.logger.name_to_value["train/loss"] == pytest.approx(6 / 8 * 50**2, rel=0.02)
+
+
+@every_version
+@pytest.mark.parametrize("name", features.ENVS)
+@pytest.mark.parametrize("safe", [False, True])
+def test_a_model_with_more_than_weights_acts_as_it_did_and_learns_on(folder, name, safe):
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    model = load(folder / f"{name}.zip", features.ENVS[name](), device="cpu", safe=safe)
+    np.testing.assert_allclose(features.behaviour(name, model), expected["behaviour"], rtol=1e-4, atol=1e-4)
+    if "priorities" in expected:
+        skip_on_numpy_1()
+        model.load_replay_buffer(folder / f"{name}.pkl")
+        assert model.replay_buffer.priorities[:32].ravel().tolist() == expected["priorities"]
+    before = weights(model)
+    assert not np.array_equal(weights(model.learn(64, reset_num_timesteps=False)), before)
