@@ -22,18 +22,20 @@ CartPole-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
 
-# With ReLU and normalised rewards, the policy often narrows before it has once reached the goal.
+# With ReLU, the policy often narrows before it has once reached the goal.
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 16
+  n_envs: 32
   normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 256
-  batch_size: 256
-  n_epochs: 8
-  gae_lambda: 0.94
-  learning_rate: lin_2e-3
+  n_steps: 128
+  batch_size: 512
+  n_epochs: 6
+  gae_lambda: 0.8
+  ent_coef: lin_0.02
+  learning_rate: lin_3e-3
   kl_target: 0.02
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 MountainCar-v0:
   policy: MlpPolicy

@@ -11,11 +11,13 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
-  n_envs: 4
-  normalize: true
-  n_steps: 256
+  n_envs: 8
+  normalize: {norm_obs: true, norm_reward: false}
+  n_steps: 64
+  gae_lambda: 0.85
   target_kl: lin_0.05
-  cg_damping: 0.03
+  n_critic_updates: 20
+  learning_rate: lin_3e-3
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -29,15 +31,19 @@ MountainCar-v0:
   n_critic_updates: 20
   learning_rate: lin_3e-3
 
+# The prior favours action 0, which fires no engine. Without it, about one seed in five ends below 200.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 2e5
-  n_envs: 4
-  normalize: true
-  n_steps: 256
+  n_envs: 8
+  n_steps: 96
   gamma: 0.997
-  gae_lambda: 0.96
-  target_kl: lin_0.06
+  gae_lambda: 0.93
+  temperature: 0.4
+  prior: [0.55, 0.15, 0.15, 0.15]
+  target_kl: lin_0.07
+  cg_damping: 0.3
+  n_critic_updates: 20
   learning_rate: lin_3e-3
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
 
@@ -59,33 +65,30 @@ Pendulum-v1:
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 8
+  n_envs: 16
   normalize: true
-  n_steps: 512
+  n_steps: 128
   batch_size: 256
   n_critic_updates: 5
-  target_kl: lin_0.08
+  target_kl: lin_0.06
   cg_max_steps: 10
-  sub_sampling_factor: 2
-  gamma: 0.995
-  gae_lambda: 0.95
+  cg_damping: 0.05
   learning_rate: lin_1e-3
+  policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
 
 Walker2d-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 8
+  n_envs: 16
   normalize: true
-  n_steps: 512
+  n_steps: 128
   batch_size: 256
   n_critic_updates: 5
-  target_kl: lin_0.08
+  target_kl: lin_0.06
   cg_max_steps: 10
   cg_damping: 0.05
-  sub_sampling_factor: 2
-  gamma: 0.995
-  gae_lambda: 0.95
   learning_rate: lin_1e-3
+  policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
 
 HalfCheetah-v5:
   policy: MlpPolicy

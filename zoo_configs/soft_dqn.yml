@@ -42,19 +42,22 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
-  temperature: 0.01
+  n_envs: 4
+  temperature: 0.003
   prior: uniform
+  munchausen: 0.9
+  prioritized_replay: true
   normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 8
-  gamma: 0.99
-  batch_size: 256
-  train_freq: 16
+  n_steps: 4
+  gamma: 0.97
+  batch_size: 128
+  train_freq: 4
   gradient_steps: 8
-  target_update_interval: 125
+  target_update_interval: 32
   learning_rate: lin_3e-3
   exploration_fraction: 0.1
   exploration_final_eps: 0.0
-  policy_kwargs: "dict(net_arch=[128, 128])"
+  policy_kwargs: "dict(net_arch=[128, 128, 128])"
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -72,19 +75,22 @@ MountainCar-v0:
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
 
+# One step's action changes the return by little. Munchausen's term widens those gaps tenfold.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
-  temperature: 0.03
+  n_envs: 4
+  temperature: 0.003
   prior: uniform
+  munchausen: 0.9
   normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 8
+  n_steps: 5
+  gamma: 0.995
   batch_size: 128
-  target_update_interval: 125
-  learning_rate: lin_1e-3
-  train_freq: 16
+  train_freq: 4
   gradient_steps: 8
-  gamma: 0.99
+  target_update_interval: 125
+  learning_rate: lin_2e-3
   exploration_fraction: 0.1
   exploration_final_eps: 0.02
   policy_kwargs: "dict(net_arch=[128, 128])"

@@ -14,27 +14,32 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: !!float 5e5
-  n_envs: 8
+  n_envs: 16
   normalize: true
-  n_steps: 64
-  gae_lambda: 0.9
+  n_steps: 32
+  gae_lambda: 0.85
   temperature: 0
-  learning_rate: lin_6e-3
-  n_critic_updates: 5
+  ent_coef: lin_0.02
+  learning_rate: lin_4e-3
+  n_critic_updates: 8
   normalize_advantage: true
+  policy_kwargs: "dict(net_arch=[64, 64, 64], optimizer_kwargs=dict(betas=(0.5, 0.99), eps=1e-5))"
 
+# Adam's usual momentum of 0.9 follows the gradients of earlier policies, and costs about 90 of the return.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 2e5
-  n_envs: 4
+  n_envs: 8
   normalize: true
-  n_steps: 128
-  gamma: 0.999
-  gae_lambda: 0.98
+  n_steps: 32
+  gamma: 0.997
+  gae_lambda: 0.92
   temperature: 0
-  learning_rate: lin_6e-3
-  n_critic_updates: 10
+  ent_coef: lin_0.02
+  learning_rate: lin_3e-3
+  n_critic_updates: 16
   normalize_advantage: true
+  policy_kwargs: "dict(activation_fn=nn.ReLU, optimizer_kwargs=dict(betas=(0.3, 0.99), eps=1e-5))"
 
 Pendulum-v1:
   policy: MlpPolicy

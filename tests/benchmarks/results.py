@@ -16,7 +16,7 @@ from sb3_softrl.experiments.runs.scores import read_score
 
 SCORES = Path(__file__).with_suffix(".csv")
 KEY = ("part", "algorithm", "env", "seed")
-FIRST_SEED = 200  # the configs were tuned on seeds below this
+FIRST_SEED = 300  # the configs were tuned on seeds below 100
 
 ALL_FIVE = ["soft_dqn", "kl_ppo", "kl_trpo", "soft_pg", "reinforce"]
 CLASSIC = {
