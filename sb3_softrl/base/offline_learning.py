@@ -103,6 +103,7 @@ def check_result(model: Any, data: Dataset) -> None:
         max(rewards.max(), 0) + temperature * Prior(layout.parts).max_entropy(model.action_space)
     ) * horizon + 0.1 * np.abs(rewards).mean() * horizon
     if (value := layout.values(q, temperature, log_prior).mean()) > most > 0:
-        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to. {advice}, "
-        message += "take more gradient_steps, or lower gamma."
+        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to: the fit has "
+        message += "diverged. Pass policy_kwargs=dict(activation_fn=nn.Tanh), whose values level off where the dataset "
+        message += f"has few steps. {advice}, or lower gamma, if that is not enough."
         warnings.warn(message, LearningWarning, stacklevel=3)

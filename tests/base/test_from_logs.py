@@ -224,3 +224,18 @@ def test_a_short_fit_of_noisy_rewards_does_not_blow_up():
     model = SoftDQN("MlpPolicy", data, prior="uniform", temperature=5, seed=0).learn_offline(data, 2000)
     exact = soft_value_iteration(TabularMDP.from_dataset(data), 0.99, 5, "uniform", horizon=200)
     assert_allclose(model.soft_value(np.arange(8)), exact.v[0], rtol=0.25)
+
+
+def test_a_fit_that_diverges_says_so_and_its_advice_works():
+    """Action 1 pushes the feature up to its limit, which the logger seldom reaches. A low feature ends the episode."""
+    rng = np.random.default_rng(0)
+    level, actions = rng.uniform(10, 85, 5000), (rng.random(5000) < 0.15).astype(int)
+    later = np.clip(level - 5 + 22 * actions + rng.normal(0, 3, 5000), 0, 100)
+    table = {"x": level, "a": actions, "r": level / 5 - 4 * actions, "later": later}
+    table["end"] = rng.random(5000) < np.where(later < 20, 0.3, 0.02)
+    roles = {"observation": ["x"], "action": "a", "reward": "r", "next_observation": ["later"], "terminated": "end"}
+    data = Dataset.from_table(table, **roles)
+    with pytest.warns(LearningWarning, match="diverged.*Tanh"):
+        SoftDQN("MlpPolicy", data, seed=0).learn_offline(data, 3000)
+    advised = SoftDQN("MlpPolicy", data, policy_kwargs={"activation_fn": th.nn.Tanh}, seed=0).learn_offline(data, 3000)
+    assert advised.q_values(data.observations).max() < data.rewards.max() / (1 - advised.gamma)
