@@ -182,7 +182,7 @@ def test_the_manuals_configs_train(softrl, tmp_path):
 
 
 def test_every_command_in_the_manual_parses_and_every_option_is_in_the_manual():
-    names = ("cli", "runs", "configs", "plugins", "zoo", "sweeps", "tuning")
+    names = ("cli", "runs", "logs", "configs", "plugins", "zoo", "sweeps", "tuning")
     pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in names]
     manual, parser = "\n".join(pages), cli._parser()
     examples = re.findall(r"^softrl (.*)", manual.replace("\\\n", ""), flags=re.MULTILINE)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.datasets.spelling import are_numbers, could_be_thousands, doubt_about, in_natural_order, plain
 
 MOST_LABELS = 1000
@@ -40,13 +41,8 @@ class Table:
     """
 
     def __init__(self, source: Any, names: Collection[str]) -> None:
-        try:
-            import duckdb
-        except ImportError:
-            raise ImportError(
-                "Reading a table needs duckdb; in the sb3_softrl checkout, run: pip install '.[data]'"
-            ) from None
-        self._error, self._connection = duckdb.Error, duckdb.connect(config=_SETTINGS)  # type: ignore[arg-type]
+        duckdb = import_extra("duckdb", "data")
+        self._error, self._connection = duckdb.Error, duckdb.connect(config=_SETTINGS)
         self._connection.execute("SET enable_progress_bar = false")
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the table"
         with self._reading():

@@ -10,8 +10,8 @@ import torch as th
 from torch import nn
 
 from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.common.rules import integer, optional
-from sb3_softrl.finetune._extras import import_extra
 from sb3_softrl.finetune._samplers import without_dropout
 from sb3_softrl.finetune._scores import brief
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_softrl.finetune._extras import import_extra
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.finetune._samplers import log_probs_of
 
 

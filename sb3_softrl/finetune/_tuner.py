@@ -12,11 +12,11 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from sb3_softrl.common.errors import require_finite
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.common.randomness import Randomness
 from sb3_softrl.common.rules import Schedulable, integer
 from sb3_softrl.estimators.importance import effective_sample_size
 from sb3_softrl.finetune import _checkpoint
-from sb3_softrl.finetune._extras import import_extra
 from sb3_softrl.finetune._inputs import check_inputs, repeated, shuffled_rows
 from sb3_softrl.finetune._processes import Accelerated, OneProcess
 from sb3_softrl.finetune._samplers import check_module, frozen_copy, log_probs_of, trainable_weights, without_dropout

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.tabular._checks import as_floats
 from sb3_softrl.tabular.inference import Posterior
 
@@ -39,8 +40,7 @@ def plot_values(
     :param terminal: Booleans, (S,): cells to mark with a ring in place of arrows.
     :param ax: Where to draw; by default a new figure.
     """
-    import matplotlib.pyplot as plt
-
+    plt = import_extra("matplotlib.pyplot", "plot")
     grid = _as_grid("values", values, shape)
     blocked, ended = _as_mask("walls", walls, shape), _as_mask("terminal", terminal, shape)
     if policy is not None:
@@ -86,8 +86,7 @@ def plot_messages(
     :param steps: The steps to show; by default up to five, evenly spaced.
     :param walls: Booleans, (S,): cells to draw in grey.
     """
-    import matplotlib.pyplot as plt
-
+    plt = import_extra("matplotlib.pyplot", "plot")
     horizon = len(posterior.marginals)
     if steps is None:
         steps = np.unique(np.linspace(0, horizon - 1, 5).round().astype(int)).tolist()

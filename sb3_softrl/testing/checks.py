@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl.base import SoftOffPolicyAlgorithm, SoftOnPolicyAlgorithm
 from sb3_softrl.common.arguments import arguments_of, attribute_of
+from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import soft_value_iteration
@@ -251,6 +252,7 @@ def check_algorithm(
     for name, check, checked in checks:
         try:
             with preserved_globals(th.device("cpu")), warnings.catch_warnings():
+                warnings.simplefilter("ignore", LearningWarning)  # They would be about the checks' own envs and τ.
                 warnings.filterwarnings("error", r".*\.(train samples SB3's rollout buffer|loss is never called)")
                 check(checked, actions)
         except Exception as error:

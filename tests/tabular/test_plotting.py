@@ -1,3 +1,5 @@
+import sys
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -49,3 +51,11 @@ def test_bad_arguments_are_named():
         plot_values(np.zeros(6), np.ones((6, 5)), (2, 3))
     with pytest.raises(ValueError, match="steps must be integers from 0 to 1"):
         plot_messages(infer(ENV.mdp, 2), ENV.shape, steps=[2])
+
+
+def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"\[plot\]"):
+        plot_values(np.zeros(6), None, (2, 3))
+    with pytest.raises(ImportError, match=r"\[plot\]"):
+        plot_messages(infer(ENV.mdp, horizon=3), (2, 3))
