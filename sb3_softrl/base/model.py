@@ -26,6 +26,7 @@ from sb3_softrl.base.symptoms import Exploration, Symptoms
 from sb3_softrl.common import arguments as rules
 from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
 from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.extras import missing
 from sb3_softrl.common.mismatches import Ranges, SpaceError
 from sb3_softrl.common.observations import (
     map_arrays,
@@ -223,9 +224,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
 
     def _check_tensorboard(self) -> None:
         if self.tensorboard_log is not None and not self._custom_logger and find_spec("tensorboard") is None:
-            raise ImportError(
-                "tensorboard_log needs tensorboard; in the sb3_softrl checkout, run: pip install '.[tensorboard]'"
-            )
+            raise ImportError(f"tensorboard_log {missing('tensorboard', 'tensorboard')}")
 
     def _check_combinations(self) -> None:
         """Refuse arguments that are valid alone but not together."""

@@ -15,6 +15,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.common.extras import missing
 from sb3_softrl.common.observations import arrays_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.structures import key_of, leaves_of
@@ -39,8 +40,7 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
     if suffix == ".onnx":
         for package in ("onnx", "onnxscript", "onnxruntime"):
             if find_spec(package) is None:
-                advice = "in the sb3_softrl checkout, run: pip install '.[onnx]'"
-                raise ImportError(f"An ONNX file needs {package}; {advice}", name=package)
+                raise ImportError(f"An ONNX file {missing(package, 'onnx')}", name=package)
     agent, comparison = agent_for(model), Comparison(model)
     names = _onnx_names(model) if suffix == ".onnx" else None
     with _undisturbed(model.device):

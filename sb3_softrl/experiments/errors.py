@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from types import CodeType
 
+from sb3_softrl.common.extras import missing
+
 # What these raise is about the values that they were given. Code from anywhere else is the user's.
 _LIBRARIES = {
     *("sb3_softrl", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "torch", "numpy", "scipy"),
@@ -96,7 +98,7 @@ def blame_setting(where: object, *also: type[Exception], checks: Container[CodeT
 def require(module: str, extra: str) -> None:
     """Stop early if an optional dependency is missing, without importing it."""
     if find_spec(module) is None:
-        raise ExperimentError(f"this needs {module}; in the sb3_softrl checkout, run: pip install '.[{extra}]'")
+        raise ExperimentError(f"this {missing(module, extra)}")
 
 
 def check_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:

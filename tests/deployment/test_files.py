@@ -87,5 +87,5 @@ def test_a_refusal_gives_its_reason_and_spares_the_old_file(make, name, reason, 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(ImportError, match=r"onnxscript; .* pip install '.\[onnx\]'"):
+    with pytest.raises(ImportError, match=r"onnxscript, .* pip install '.\[onnx\]'"):
         trained("KLPPO").export(tmp_path / "agent.onnx")

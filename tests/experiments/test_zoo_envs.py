@@ -40,6 +40,6 @@ def test_the_zoos_packages_are_imported_for_an_unknown_env_but_not_on_an_untrust
 @pytest.mark.parametrize(("env", "simulator"), [("LunarLander-v3", "Box2D"), ("Hopper-v5", "mujoco")])
 def test_without_its_simulator_an_env_names_the_extra(env, simulator, tmp_path, monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda module: None)
-    with pytest.raises(ExperimentError, match=rf"needs {simulator};.*\[envs\]"):
+    with pytest.raises(ExperimentError, match=rf"needs {simulator},.*\[envs\]"):
         train("kl_ppo", env, log_folder=tmp_path)
     assert not list(tmp_path.rglob("*.*"))
