@@ -50,9 +50,12 @@ class Ranges:
     def check(self, name: str, batch: Any) -> None:
         for path, leaf, low, stop in self.parts:
             values = batch[path[0]] if path else batch
-            if values.size == 1 and low[0] <= values.item() < stop[0]:
+            if values.size == 1 and low[0] <= (one := values.item()) < stop[0] and one % 1 == 0:
                 continue
             rows = values.reshape(-1, len(low))
-            if not (inside := (rows >= low) & (rows < stop)).all():
+            inside = (rows >= low) & (rows < stop)
+            if rows.dtype.kind == "f":
+                inside &= rows == rows.round()
+            if not inside.all():
                 where, value = f", under {path[0]!r}," if path else "", values[inside.all(axis=1).argmin()]
                 raise SpaceError(f"{name}{where} is {value}, which lies outside its space, {leaf}")

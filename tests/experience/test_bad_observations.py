@@ -52,8 +52,17 @@ def test_a_terminal_observation_must_fit_only_where_a_network_reads_it():
         ({"x": np.zeros(3)}, r"got the keys \['x'\]"),
         ({"x": np.zeros((2, 3)), "mode": np.ones((3, 2))}, r"different sizes: \[2, 3\]"),
         ({"x": np.zeros(3), "mode": [1, 4]}, "lies outside its space"),
+        ({"x": np.zeros(3), "mode": [1, 1.5]}, "lies outside its space"),
     ],
 )
 def test_predict_says_what_is_wrong_with_a_dict(observation, message):
     with pytest.raises(ValueError, match=message):
         small("KLPPO", Noise(KEYED), "MultiInputPolicy").predict(observation)
+
+
+def test_predict_takes_a_discrete_observation_as_a_float_only_if_it_is_whole():
+    model = small("SoftDQN", Noise(spaces.Discrete(4)))
+    np.testing.assert_array_equal(model.q_values(np.array([1.0, 2.0])), model.q_values(np.array([1, 2])))
+    for observation in (1.5, np.array([1.0, 1.5])):
+        with pytest.raises(ValueError, match=r"is 1\.5, which lies outside"):
+            model.predict(observation)
