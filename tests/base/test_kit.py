@@ -1,6 +1,7 @@
 """Our classes and the examples pass `check_algorithm`, and each kind of faulty class fails it."""
 
 import runpy
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from stable_baselines3 import PPO
 import sb3_softrl
 from sb3_softrl import KLPPO, TRPO
 from sb3_softrl.base import SoftOffPolicyAlgorithm
+from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.testing import check_algorithm
 from sb3_softrl.testing.checks import _CHECKS
 from tests.support import ALL
@@ -37,6 +39,17 @@ def test_our_classes_pass(name):
 def test_the_examples_pass():
     check_algorithm(AWR, beta=2.0, vf_coef=0.25)
     check_algorithm(ConservativeQ, alpha=0.5, optimum={"alpha": 0.0})
+
+
+def test_symptoms_of_the_checks_own_envs_are_not_reported(recwarn):
+    class Doubtful(KLPPO):
+        def train(self):
+            warnings.warn("a symptom", LearningWarning, stacklevel=1)
+            warnings.warn("the author's own", UserWarning, stacklevel=1)
+            super().train()
+
+    check_algorithm(Doubtful, skip=_CHECKS.keys() - {"discrete_actions"})
+    assert {str(one.message) for one in recwarn} == {"the author's own"}
 
 
 class SamplesTheBuffer(KLPPO):
