@@ -31,7 +31,7 @@ MountainCar-v0:
   n_critic_updates: 20
   learning_rate: lin_3e-3
 
-# The prior favours action 0, which fires no engine. Without it, about one seed in five ends below 200.
+# The prior favours action 0, which fires no engine: an episode ends only once the lander is at rest.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 2e5

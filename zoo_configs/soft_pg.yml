@@ -25,7 +25,7 @@ Acrobot-v1:
   normalize_advantage: true
   policy_kwargs: "dict(net_arch=[64, 64, 64], optimizer_kwargs=dict(betas=(0.5, 0.99), eps=1e-5))"
 
-# Adam's usual momentum of 0.9 follows the gradients of earlier policies, and costs about 90 of the return.
+# Adam's usual momentum of 0.9 follows the gradients of earlier policies, which slows learning here.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 2e5
