@@ -148,6 +148,8 @@ def _effective_size(method: str, episodes: Episodes, log_weights: np.ndarray, re
     if size < _VERY_FEW or any(size < min(share * n_episodes, fewest) for share, fewest in _NEEDED):
         advice = "" if size > 0.8 * n_episodes else ", judge a policy nearer to the logger, or lower gamma"
         advice += " and use method='doubly_robust'" if advice and method in METHODS[:2] else ""
+        if advice and method == "doubly_robust":
+            advice += ". method='fitted_q' needs no weights, but can be biased"
         warnings.warn(
             f"The effective sample size is {size:.3g} of {n_episodes:,} episodes, so the estimate and its interval are "
             f"unreliable. Log more episodes{advice}.",

@@ -128,8 +128,9 @@ def test_a_rule_for_one_observation_is_its_table():
 
 
 def test_few_effective_episodes_warn():
-    with pytest.warns(EffectiveSampleSizeWarning, match="of 100 episodes"):
-        evaluate_offline([0.9, 0.05, 0.05], LOGS.select(slice(100)), method="weighted")
+    for method, other in [("weighted", "doubly_robust"), ("doubly_robust", "fitted_q")]:
+        with pytest.warns(EffectiveSampleSizeWarning, match=f"of 100 episodes.*method='{other}'"):
+            evaluate_offline([0.9, 0.05, 0.05], LOGS.select(slice(100)), method=method)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert evaluate_offline(LOGGER, LOGS.select(slice(40))).effective_sample_size == pytest.approx(40)
