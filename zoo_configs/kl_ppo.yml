@@ -53,25 +53,28 @@ LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
   n_envs: 16
-  normalize: true
-  n_steps: 256
+  n_steps: 128
   batch_size: 256
-  n_epochs: 6
-  learning_rate: lin_1e-3
-  gamma: 0.995
-  gae_lambda: 0.97
+  n_epochs: 5
+  learning_rate: lin_2e-3
+  gamma: 0.997
+  gae_lambda: 0.95
+  kl_target: 0.02
+  policy_kwargs: "dict(activation_fn=nn.ReLU)"
 
+# At temperature 0 the policy can narrow at full torque, and unlearn the task.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
   n_envs: 4
-  normalize: true
+  normalize: {norm_obs: true, norm_reward: false}
   n_steps: 256
-  n_epochs: 20
-  gamma: 0.95
-  gae_lambda: 0.8
+  n_epochs: 10
+  gamma: 0.92
+  gae_lambda: 0.9
+  temperature: lin_0.2
   learning_rate: lin_3e-3
-  kl_target: 0.03
+  kl_target: 0.02
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
 
 # These two hide the velocities, so they need memory. The settings are those of rl-zoo's ppo_lstm.

@@ -76,6 +76,7 @@ Hopper-v5:
   learning_rate: lin_1e-3
   policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
 
+# At gamma 0.99 some seeds learn to sprint and fall.
 Walker2d-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
@@ -84,23 +85,25 @@ Walker2d-v5:
   n_steps: 128
   batch_size: 256
   n_critic_updates: 5
-  target_kl: lin_0.06
+  gamma: 0.995
+  target_kl: lin_0.08
   cg_max_steps: 10
-  cg_damping: 0.05
+  cg_damping: 0.1
   learning_rate: lin_1e-3
   policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
 
 HalfCheetah-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 8
+  n_envs: 16
   normalize: true
-  n_steps: 256
+  n_steps: 128
   batch_size: 256
-  n_critic_updates: 5
+  n_critic_updates: 8
   target_kl: lin_0.04
   cg_max_steps: 10
   gamma: 0.98
   gae_lambda: 0.92
   cg_damping: 0.03
-  policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
+  learning_rate: lin_2e-3
+  policy_kwargs: "dict(log_std_init=-1, activation_fn=nn.ReLU)"

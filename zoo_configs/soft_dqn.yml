@@ -80,16 +80,16 @@ LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
   n_envs: 4
-  temperature: 0.003
+  temperature: 0.02
   prior: uniform
   munchausen: 0.9
-  normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 5
-  gamma: 0.995
+  double_q: true
+  n_steps: 8
+  gamma: 0.99
   batch_size: 128
   train_freq: 4
   gradient_steps: 8
-  target_update_interval: 125
+  target_update_interval: 32
   learning_rate: lin_2e-3
   exploration_fraction: 0.1
   exploration_final_eps: 0.02

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, SURROGATES, read_scores
+from tests.benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, RETUNED, SURROGATES, read_scores
 
 NAMES = {
     "soft_dqn": "SoftDQN",
@@ -66,14 +66,12 @@ def returns_table(scores, grid, digits):
             mean, worst, best = (number(one, digits) for one in (returns.mean(), returns.min(), returns.max()))
             verdict = number(goal) if returns.mean() >= goal else f"{number(goal)}, missed"
             name = "" if index else env
-            rows.append([name, NAMES[algorithm], steps(scores, algorithm, env), f"**{mean}**", worst, best, verdict])
+            label = NAMES[algorithm] + " †" * (algorithm in RETUNED.get(env, ()))
+            rows.append([name, label, steps(scores, algorithm, env), f"**{mean}**", worst, best, verdict])
     return table(["env", "algorithm", "steps", "mean", "worst seed", "best seed", "goal"], rows, text_columns=2)
 
 
 def peers_table(scores):
-    shared = {row["seed"] for row in scores if row["part"] == "peers"}
-    scores = [row for row in scores if row["seed"] in shared]
-
     def cells(algorithm, env):
         returns, seconds = (column(scores, algorithm, env, name) for name in ("mean_return", "seconds"))
         return [number(returns.mean(), 1), steps(scores, algorithm, env), number(np.median(seconds))]

@@ -17,6 +17,14 @@ from sb3_softrl.experiments.runs.scores import read_score
 SCORES = Path(__file__).with_suffix(".csv")
 KEY = ("part", "algorithm", "env", "seed")
 FIRST_SEED = 300  # the configs were tuned on seeds below 100
+# These were tuned again after they had been scored, so they are scored on other seeds.
+SECOND_SEED = 310
+RETUNED = {
+    "LunarLander-v3": ["soft_dqn", "kl_ppo"],
+    "Pendulum-v1": ["kl_ppo"],
+    "Walker2d-v5": ["kl_trpo"],
+    "HalfCheetah-v5": ["kl_trpo"],
+}
 
 ALL_FIVE = ["soft_dqn", "kl_ppo", "kl_trpo", "soft_pg", "reinforce"]
 CLASSIC = {
@@ -44,9 +52,9 @@ def row(part, algorithm, env, seed, **figures):
     return named | {column: round(figures[column], 2) if column in figures else "" for column in columns}
 
 
-def measure(part, algos, envs, label=None, **options):
+def measure(part, algos, envs, label=None, first_seed=FIRST_SEED, **options):
     """One row per run. A run that stopped on a NaN has only the step and the training return that it had reached."""
-    for outcome in sweep(algos, envs, first_seed=FIRST_SEED, **options):
+    for outcome in sweep(algos, envs, first_seed=first_seed, **options):
         run = outcome.run
         if outcome.error and label != "no_penalty":
             raise SystemExit(str(outcome))
@@ -67,14 +75,20 @@ def random_return(env_id, episodes=100):
     return float(np.mean(env.return_queue))
 
 
+def tuned(part, algos, env, **options):
+    for algo in algos:
+        first_seed = SECOND_SEED if algo in RETUNED.get(env, ()) else FIRST_SEED
+        yield from measure(part, algo, env, first_seed=first_seed, **options)
+
+
 def classic(folder, jobs):
     for env, algos in CLASSIC.items():
-        yield from measure("classic", algos, env, seeds=5, log_folder=folder / "tuned", jobs=jobs)
+        yield from tuned("classic", algos, env, seeds=5, log_folder=folder / "tuned", jobs=jobs)
 
 
 def mujoco(folder, jobs):
     for env in MUJOCO:
-        yield from measure("mujoco", MUJOCO_ALGOS, env, seeds=3, episodes=10, log_folder=folder / "tuned", jobs=jobs)
+        yield from tuned("mujoco", MUJOCO_ALGOS, env, seeds=3, episodes=10, log_folder=folder / "tuned", jobs=jobs)
 
 
 def peers(folder, jobs):
