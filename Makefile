@@ -71,6 +71,9 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 results: $(READY)
 	$(BIN)/python -m tests.benchmarks.results
 	$(BIN)/python -m tests.benchmarks.result_tables
+	$(BIN)/python -m tests.benchmarks.defaults
+	$(BIN)/python -m tests.benchmarks.defaults --env Acrobot-v1 --seeds 5
+	$(BIN)/python -m tests.benchmarks.defaults --env Taxi-v4 --algo SoftDQN --seeds 5 --episodes 1000
 	$(BIN)/python -m tests.benchmarks.q_options
 	$(BIN)/pip install --quiet -c constraints.txt minatar
 	$(BIN)/python -m tests.benchmarks.pixels
