@@ -28,7 +28,7 @@ from sb3_softrl.base.collecting import Record, collect_directly, collect_steps
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
-from sb3_softrl.base.symptoms import Exploration
+from sb3_softrl.base.symptoms import Exploration, pinned_share
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
 from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
@@ -400,7 +400,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         # At a time limit, the buffer's reward holds a value too.
         bonuses = (rewards - rollout.rewards)[rollout.terminated | ~rollout.episode_ends]
         bonus = float(bonuses.mean()) if len(bonuses) and self.current_temperature else 0.0
-        return Exploration(bonus, float(self._engine.family.entropy(flatten(rollout.old_params)[-512:]).mean()))
+        family, params = self._engine.family, flatten(rollout.old_params)[-512:]
+        return Exploration(bonus, float(family.entropy(params).mean()), pinned=pinned_share(family, params))
 
     def _update(self, diagnose: bool) -> None:
         sampled, self._diagnose = self.rollout_buffer.generator_ready, diagnose

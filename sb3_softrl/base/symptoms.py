@@ -4,9 +4,12 @@ import math
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.common.schedules import is_schedule
 from sb3_softrl.experience.statistics import Statistics
+from sb3_softrl.policies.distributions import Family
 from sb3_softrl.policies.product import family_of
 
 # Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
@@ -14,6 +17,7 @@ _LARGE_RETURN = 1e4
 # Fewer steps are too small a sample of the rewards.
 _ENOUGH_STEPS = 2000
 _STALLED_UPDATES = 3
+_ENOUGH_EPISODES = 10
 
 
 class Exploration(NamedTuple):
@@ -22,6 +26,15 @@ class Exploration(NamedTuple):
     bonus: float  # −τ·log(π/prior)
     entropy: float | None  # None if something else than the policy's own randomness explores
     initial_entropy: float | None = None  # None if it is the first one seen
+    pinned: float | None = None  # see pinned_share
+
+
+def pinned_share(family: Family, params: np.ndarray) -> float | None:
+    """Of the means, the share that lie over 3σ outside the box. ``None`` unless actions are clipped to one."""
+    if not (box := family.box) or box.squashed:
+        return None
+    mean, log_std = box.split(params[:, family.n_logits :])
+    return float(np.mean(np.maximum(mean - box.high, box.low - mean) > 3 * np.exp(log_std)))
 
 
 class Symptoms:
@@ -31,6 +44,8 @@ class Symptoms:
         self._narrow = False
         self._worst, self._best = math.inf, -math.inf
         self._stalled = 0
+        self._was_free = False
+        self._worst_mean, self._best_mean = math.inf, -math.inf
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._given:
@@ -76,6 +91,26 @@ class Symptoms:
             )
         if now.entropy is not None:
             self._check_entropy(model, now.entropy, now.initial_entropy)
+        if now.pinned is not None:
+            self._check_bounds(model, now.pinned)
+
+    def _check_bounds(self, model: Any, pinned: float) -> None:
+        """The best action may well be at a bound, so the return must have fallen too."""
+        self._was_free |= pinned <= 0.5  # A model that was loaded with its means outside has no return to fall from.
+        returns = np.array([episode["r"] for episode in model.ep_info_buffer or ()], float)
+        if len(returns) < _ENOUGH_EPISODES:
+            return
+        mean = float(returns.mean())
+        self._worst_mean, self._best_mean = min(self._worst_mean, mean), max(self._best_mean, mean)
+        middle = (self._worst_mean + self._best_mean) / 2
+        if pinned > 0.5 and self._was_free and mean + 2 * returns.std() / math.sqrt(len(returns)) < middle:
+            self._warn(
+                "bounds",
+                f"The policy has drifted out of the action bounds: {pinned:.0%} of its means lie over 3σ outside, "
+                "where every sample is clipped to the same action, so no gradient leads back. The mean return has "
+                f"fallen from {self._best_mean:.4g} to {mean:.4g}. Train again with a lower learning_rate or KL "
+                "target, or with a temperature above 0, which squashes the actions.",
+            )
 
     def _check_entropy(self, model: Any, entropy: float, initial: float | None) -> None:
         if initial is None:

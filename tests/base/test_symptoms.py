@@ -7,6 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from sb3_softrl import KLPPO, TRPO, LearningWarning, SoftDQN, SoftPG, SoftQL
+from sb3_softrl.base.symptoms import pinned_share
+from sb3_softrl.policies.product import family_of
 from tests.support import Bandit, Noise
 
 QUICK = {"train_freq": 256, "gradient_steps": 2, "learning_starts": 100}
@@ -67,6 +69,29 @@ def test_an_early_collapse_is_reported_unless_the_policy_earns_the_most_there_is
     assert "entropy has collapsed from 0.693" in message and "temperature" in message
     solved = SoftPG("MlpPolicy", Bandit(spaces.Discrete(2), float), **settings)
     assert not heard(solved, 3000) and solved.action_probabilities(np.zeros(1))[1] > 0.9999
+
+
+def test_a_mean_is_pinned_beyond_three_deviations_from_either_bound():
+    space = spaces.Tuple([spaces.Discrete(2), spaces.Box(np.float32([0, -1]), np.float32([4, np.inf]))])
+    means = [[5.6, -2.6], [5.4, -2.4], [-1.6, 1e9], [2, 0]]  # 3σ is 1.5
+    params = np.hstack([np.full((4, 2), 50.0), means, np.full((4, 2), np.log(0.5))])
+    assert pinned_share(family_of(space), params) == 3 / 8
+    assert pinned_share(family_of(space, squashed=True), params) is None
+
+
+@pytest.mark.parametrize(
+    ("starts_outside", "later_reward", "reported"), [(False, -1, True), (False, 1, False), (True, -1, False)]
+)
+def test_means_that_leave_the_bounds_are_reported_if_the_return_falls(starts_outside, later_reward, reported):
+    env = Bandit(spaces.Box(-1, 1, (1,)), lambda action: action[0])
+    model = SoftPG("MlpPolicy", env, temperature=0, learning_rate=0, n_steps=512, seed=0)
+    model.policy.action_net.bias.data.fill_(9.0 * starts_outside)
+    assert not heard(model, 512)
+    model.policy.action_net.bias.data.fill_(9.0)
+    assert not heard(model, 512)
+    env.reward = lambda action: later_reward * action[0]
+    expected = r"100% of its means lie over 3σ outside.* fallen from 1 to -1\."
+    assert [bool(re.search(expected, message)) for message in heard(model, 512)] == [True] * reported
 
 
 @pytest.mark.slow
