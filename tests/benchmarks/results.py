@@ -76,9 +76,10 @@ def random_return(env_id, episodes=100):
 
 
 def tuned(part, algos, env, **options):
-    for algo in algos:
-        first_seed = SECOND_SEED if algo in RETUNED.get(env, ()) else FIRST_SEED
-        yield from measure(part, algo, env, first_seed=first_seed, **options)
+    retuned = [algo for algo in algos if algo in RETUNED.get(env, ())]
+    for first_seed, group in (FIRST_SEED, [algo for algo in algos if algo not in retuned]), (SECOND_SEED, retuned):
+        if group:
+            yield from measure(part, group, env, first_seed=first_seed, **options)
 
 
 def classic(folder, jobs):
