@@ -41,7 +41,8 @@ def own_members(cls):
 def describe(value):
     """The parameters of what can be called, and None for anything else."""
     plain_error = isinstance(value, type) and issubclass(value, BaseException) and "__init__" not in vars(value)
-    return parameters(value) if inspect.isroutine(value) or (isinstance(value, type) and not plain_error) else None
+    routine = inspect.isroutine(value) and callable(value)  # To inspect, a cached property is a routine too.
+    return parameters(value) if routine or (isinstance(value, type) and not plain_error) else None
 
 
 def names():
