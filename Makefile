@@ -29,13 +29,14 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # Each dependency that a user installs, at the lowest version that pyproject.toml allows. On Linux, that release of
-# torch brings several GB of CUDA libraries. That of Gymnasium compiles Box2D, with swig and a C++ compiler.
+# torch brings several GB of CUDA libraries. That of Gymnasium compiles Box2D, with swig and a C++ compiler. That of
+# rl_zoo3 asks for an older huggingface_hub than transformers does, so it goes in first and the other's choice stands.
 .venv-oldest/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-oldest
 	sed -n '/^dependencies/,/^docs/p' pyproject.toml | grep -v '^docs' \
 		| grep -oE '[A-Za-z][][A-Za-z0-9_.-]*>=[0-9.]+' | sed 's/\[.*\]//; s/>=/==/' > .venv-oldest/bounds.txt
-	.venv-oldest/bin/pip install --quiet swig wheel
-	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" .venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt -e ".[dev]"
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt swig wheel -e ".[zoo]"
+	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" .venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt -e ".[test]"
 	touch $@
 
 test-oldest: .venv-oldest/.ready
