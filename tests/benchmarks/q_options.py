@@ -7,7 +7,9 @@ import numpy as np
 from sb3_softrl import SoftDQN
 from tests.benchmarks.units import make, score
 
-ENVS, SEEDS, EPISODES = ["LunarLander-v3", "Acrobot-v1"], range(300, 305), 50
+# On Acrobot a run either finds the goal or doesn't, so it takes more seeds to tell the options apart.
+SEEDS = {"LunarLander-v3": range(300, 305), "Acrobot-v1": range(300, 320)}
+EPISODES = 50
 OPTIONS = {
     "none": {},
     "`double_q`": {"double_q": True},
@@ -18,7 +20,7 @@ OPTIONS["all three"] = {name: value for option in OPTIONS.values() for name, val
 
 
 def cell(env, options):
-    models = (SoftDQN("MlpPolicy", make(env), seed=seed, device="cpu", **options).learn() for seed in SEEDS)
+    models = (SoftDQN("MlpPolicy", make(env), seed=seed, device="cpu", **options).learn() for seed in SEEDS[env])
     returns = [
         score(make(env), lambda _, x, m=model: m.predict(x, deterministic=True)[0], EPISODES) for model in models
     ]
@@ -28,6 +30,6 @@ def cell(env, options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| option |", " | ".join(ENVS), "|\n|---|" + "--:|" * len(ENVS))
+    print("| option |", " | ".join(SEEDS), "|\n|---|" + "--:|" * len(SEEDS))
     for name, options in OPTIONS.items():
-        print(f"| {name} |", " | ".join(cell(env, options) for env in ENVS), "|", flush=True)
+        print(f"| {name} |", " | ".join(cell(env, options) for env in SEEDS), "|", flush=True)
