@@ -43,6 +43,10 @@ def words(folder, callback, *options):
     ]
 
 
+def lines_without_warnings(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if not line.startswith("  warning: ")]
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -61,7 +65,7 @@ def test_a_killed_run_fails_alone_and_the_next_sweep_resumes_it(tmp_path, capsys
         tmp_path, signal_at(100, "SIGKILL", tmp_path, seed=0), "--seeds", "2", "--save-freq", "32", "-j", "1"
     )
     assert main(command) == 1
-    failed, passed, total = capsys.readouterr().out.splitlines()
+    failed, passed, total = lines_without_warnings(capsys)
     assert "seed 0: FAILED: killed by signal 9" in failed
     assert total == "1 of 2 runs finished, 1 failed"
     broken, whole = (Run.open(tmp_path / f"kl_ppo/CartPole-v1_{number}") for number in (1, 2))
@@ -70,10 +74,7 @@ def test_a_killed_run_fails_alone_and_the_next_sweep_resumes_it(tmp_path, capsys
 
     log = (whole.path / "sweep.log").read_text()
     assert main(command) == 0
-    assert capsys.readouterr().out.splitlines()[1:] == [
-        f"{passed} (finished earlier)",
-        "2 of 2 runs finished, 0 failed",
-    ]
+    assert lines_without_warnings(capsys)[1:] == [f"{passed} (finished earlier)", "2 of 2 runs finished, 0 failed"]
     assert (whole.path / "sweep.log").read_text() == log
     assert "Resuming at step 96" in (broken.path / "sweep.log").read_text()
     assert json.loads((broken.path / "score.json").read_text())["timesteps"] == 256
