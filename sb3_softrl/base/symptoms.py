@@ -89,21 +89,21 @@ class Symptoms:
                 f"{', or avoid a goal that ends the episode' if survival else ''}. Pass a temperature below "
                 f"{min(temperature / 10, largest / 30):.1g}{survival if model._mask_parts else ''}.",
             )
+        returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
         if now.entropy is not None:
-            self._check_entropy(model, now.entropy, now.initial_entropy)
+            self._check_entropy(model, returns, now.entropy, now.initial_entropy)
         if now.pinned is not None:
-            self._check_bounds(model, now.pinned)
+            self._check_bounds(returns, now.pinned)
 
-    def _check_bounds(self, model: Any, pinned: float) -> None:
+    def _check_bounds(self, returns: list[float], pinned: float) -> None:
         """The best action may well be at a bound, so the return must have fallen too."""
         self._was_free |= pinned <= 0.5  # A model that was loaded with its means outside has no return to fall from.
-        returns = np.array([episode["r"] for episode in model.ep_info_buffer or ()], float)
         if len(returns) < _ENOUGH_EPISODES:
             return
-        mean = float(returns.mean())
+        mean = float(np.mean(returns))
         self._worst_mean, self._best_mean = min(self._worst_mean, mean), max(self._best_mean, mean)
         middle = (self._worst_mean + self._best_mean) / 2
-        if pinned > 0.5 and self._was_free and mean + 2 * returns.std() / math.sqrt(len(returns)) < middle:
+        if pinned > 0.5 and self._was_free and mean + 2 * np.std(returns) / math.sqrt(len(returns)) < middle:
             self._warn(
                 "bounds",
                 f"The policy has drifted out of the action bounds: {pinned:.0%} of its means lie over 3σ outside, "
@@ -112,7 +112,7 @@ class Symptoms:
                 "target, or with a temperature above 0, which squashes the actions.",
             )
 
-    def _check_entropy(self, model: Any, entropy: float, initial: float | None) -> None:
+    def _check_entropy(self, model: Any, returns: list[float], entropy: float, initial: float | None) -> None:
         if initial is None:
             initial = self._initial_entropy = entropy if self._initial_entropy is None else self._initial_entropy
         if not (box := (family := family_of(model.action_space)).box):
@@ -120,7 +120,6 @@ class Symptoms:
         else:  # The spread has shrunk fiftyfold, and any choices are certain.
             choices = sum(math.log(part.stop - part.start) for part in family.parts)
             collapsed = initial - entropy > math.log(50) * box.size + choices
-        returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
         self._worst, self._best = min([self._worst, *returns]), max([self._best, *returns])
         recent = sum(returns[-10:]) / len(returns[-10:]) if returns else -math.inf
         # A policy that earns nearly the most that any episode has may simply be done.

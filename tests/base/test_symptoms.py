@@ -1,3 +1,4 @@
+import itertools
 import re
 import warnings
 
@@ -92,6 +93,17 @@ def test_means_that_leave_the_bounds_are_reported_if_the_return_falls(starts_out
     env.reward = lambda action: later_reward * action[0]
     expected = r"100% of its means lie over 3σ outside.* fallen from 1 to -1\."
     assert [bool(re.search(expected, message)) for message in heard(model, 512)] == [True] * reported
+
+
+@pytest.mark.parametrize(("spread", "reported"), [(4, True), (6, False)])
+def test_a_fall_within_two_standard_errors_is_not_blamed_on_the_bounds(spread, reported):
+    env = Bandit(spaces.Box(-1, 1, (1,)), lambda action: 1)
+    model = SoftPG("MlpPolicy", env, temperature=0, learning_rate=0, n_steps=512, seed=0)
+    assert not heard(model, 512)
+    model.policy.action_net.bias.data.fill_(9.0)
+    rewards = itertools.cycle([-1 - spread, -1 + spread])  # 1 below the middle, with a standard error of spread/10
+    env.reward = lambda action: next(rewards)
+    assert ["action bounds" in message for message in heard(model, 512)] == [True] * reported
 
 
 @pytest.mark.slow
