@@ -10,16 +10,16 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_softrl.base import QOutputs, ReplayBatch, SoftOffPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.common.arguments import POSITIVE, number, schedulable
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import replay
+from sb3_softrl.data.logged import as_buffer, check_fit, require_dataset
+from sb3_softrl.data.statistics import Steps
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import as_members, codes_of
-from sb3_softrl.experience import replay
-from sb3_softrl.experience.logged import as_buffer, check_fit, require_dataset
-from sb3_softrl.experience.statistics import Steps
 
 __all__ = ["InverseSoftQ"]
 

@@ -7,14 +7,14 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import SoftOnPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.diagnostics import change_since
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable, is_schedule
 from sb3_softrl.objectives import adapt_kl_coef
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["KLPPO"]
 

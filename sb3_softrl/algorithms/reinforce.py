@@ -10,17 +10,17 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import Rollout, SoftOnPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, one_of, schedulable
 from sb3_softrl.common.observations import map_arrays
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import rollout_buffers
+from sb3_softrl.data.stepping import check_finite, checked_statistics
 from sb3_softrl.estimators.returns import discounted_sums, other_episode_means
-from sb3_softrl.experience import rollout_buffers
-from sb3_softrl.experience.stepping import check_finite, checked_statistics
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["REINFORCE"]
 

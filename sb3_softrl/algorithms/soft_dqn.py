@@ -8,14 +8,14 @@ import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import SoftOffPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.common.arguments import FRACTION, integer, number
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import replay
 from sb3_softrl.estimators.returns import tree_backup
-from sb3_softrl.experience import replay
 from sb3_softrl.objectives import adapt_temperature
-from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftDQN"]
 

@@ -8,14 +8,14 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, optional, schedulable
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.objectives import adapt_temperature
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["SoftPG"]
 

@@ -12,20 +12,20 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_softrl.agent import particles
+from sb3_softrl.agent.distributions import Gaussian
+from sb3_softrl.agent.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
 from sb3_softrl.base import SoftOffPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.observations import Observations, arrays_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import replay
+from sb3_softrl.data.stepping import check_finite
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.estimators.importance import effective_sample_size
-from sb3_softrl.experience import replay
-from sb3_softrl.experience.stepping import check_finite
-from sb3_softrl.policies import particles
-from sb3_softrl.policies.distributions import Gaussian
-from sb3_softrl.policies.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
 
 __all__ = ["SoftQL"]
 

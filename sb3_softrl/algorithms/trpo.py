@@ -10,15 +10,15 @@ from scipy.sparse.linalg import LinearOperator, cg
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
-from sb3_softrl.base.algorithm import EnvArgument
 from sb3_softrl.base.diagnostics import Change, change_since
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.engines.coordinates import Units
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.priors import PriorArgument
 
 __all__ = ["TRPO"]
 

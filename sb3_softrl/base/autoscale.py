@@ -8,11 +8,11 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_softrl.agent.layers import features_of, input_layers, last_layer
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.structures import has_box
+from sb3_softrl.data.statistics import Statistics, Steps
 from sb3_softrl.engines.coordinates import Coordinates, Units
-from sb3_softrl.experience.statistics import Statistics, Steps
-from sb3_softrl.policies.layers import features_of, input_layers, last_layer
-from sb3_softrl.policies.product import family_of
 
 # Over this many steps the units are still being measured, and a new network is redrawn in them as they change.
 SETTLING_STEPS = 1000

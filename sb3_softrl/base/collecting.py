@@ -10,9 +10,9 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_softrl.common.observations import as_batch, map_arrays
+from sb3_softrl.data import rollout_buffers
+from sb3_softrl.data.stepping import Stepper, check_finite, ended, is_absent, is_passive
 from sb3_softrl.engines.sequences import Sequences
-from sb3_softrl.experience import rollout_buffers
-from sb3_softrl.experience.stepping import Stepper, check_finite, ended, is_absent, is_passive
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.utils import explained_variance
 
+from sb3_softrl.agent.distributions import log_tanh_slope
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.estimators.importance import effective_sample_size
-from sb3_softrl.policies.distributions import log_tanh_slope
 
 
 class Change(NamedTuple):

@@ -18,10 +18,10 @@ from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, select_rows
+from sb3_softrl.common.vec_normalize import observation_moments
+from sb3_softrl.data.logged import SpacesOf, check_fit, check_table, in_layout_of, table_of
+from sb3_softrl.data.statistics import Steps
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.experience.logged import SpacesOf, check_fit, check_table, in_layout_of, table_of
-from sb3_softrl.experience.statistics import Steps
-from sb3_softrl.storage.normalizer import observation_moments
 
 # Autoscale measures at most this many steps.
 _MEASURED = 10_000

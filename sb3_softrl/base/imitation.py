@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_softrl.agent.distributions import FORBIDDEN, Gaussian
+from sb3_softrl.agent.played import box_draws, box_log_likelihood
 from sb3_softrl.base.fitting import Fit, inputs_of
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.datasets.dataset import Dataset
@@ -13,8 +15,6 @@ from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.engines.interface import RolloutBatch
 from sb3_softrl.engines.sequences import Sequences
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import FORBIDDEN, Gaussian
-from sb3_softrl.policies.played import box_draws, box_log_likelihood
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 20_000
 # A round is an epoch, within these numbers of steps. The held-out likelihood is measured after each.

@@ -20,6 +20,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_softrl.agent.masks import RecordFinalMask
+from sb3_softrl.agent.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.base.autoscale import Autoscaler, Scaling
 from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
 from sb3_softrl.base.symptoms import Exploration, Symptoms
@@ -35,17 +38,14 @@ from sb3_softrl.common.observations import (
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.data.logged import SpacesOf, table_of
+from sb3_softrl.data.statistics import Steps
+from sb3_softrl.data.stepping import Stepper, check_finite, checked_statistics, name_of
+from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import Engine
 from sb3_softrl.engines.updates import refuse_bad_step
-from sb3_softrl.experience.logged import SpacesOf, table_of
-from sb3_softrl.experience.statistics import Steps
-from sb3_softrl.experience.stepping import Stepper, check_finite, checked_statistics, name_of
-from sb3_softrl.experience.vector_env import as_vec_env
-from sb3_softrl.policies.masks import RecordFinalMask
-from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
-from sb3_softrl.policies.product import family_of
 from sb3_softrl.storage.blueprint import Blueprint
 from sb3_softrl.storage.kept_normalizer import KeptNormalizer
 

@@ -17,8 +17,14 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
-from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
+from sb3_softrl.agent.distributions import FORBIDDEN, Family
+from sb3_softrl.agent.dueling import make_dueling
+from sb3_softrl.agent.outputs import QOutputs
+from sb3_softrl.agent.priors import PriorArgument
+from sb3_softrl.agent.q_actions import QActions
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.fitting import fitting
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.offline_learning import check_result, hold_to_logs, learn_offline
 from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.base.replaying import ReplayingAlgorithm
@@ -26,19 +32,14 @@ from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, copy_kwargs, flag, integer, train_frequency
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import replay
+from sb3_softrl.data.logged import require_dataset
+from sb3_softrl.data.priorities import Priorities
+from sb3_softrl.data.replay import ReplayBatch, Transitions
+from sb3_softrl.data.replay_masks import plain_class
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import QEngine, checked
 from sb3_softrl.engines.selection import q_engine
-from sb3_softrl.experience import replay
-from sb3_softrl.experience.logged import require_dataset
-from sb3_softrl.experience.priorities import Priorities
-from sb3_softrl.experience.replay import ReplayBatch, Transitions
-from sb3_softrl.experience.replay_masks import plain_class
-from sb3_softrl.policies.distributions import FORBIDDEN, Family
-from sb3_softrl.policies.dueling import make_dueling
-from sb3_softrl.policies.outputs import QOutputs
-from sb3_softrl.policies.priors import PriorArgument
-from sb3_softrl.policies.q_actions import QActions
 
 SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
 

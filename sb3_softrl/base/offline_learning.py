@@ -7,14 +7,14 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_softrl.agent.layers import last_layer
+from sb3_softrl.agent.priors import ModelPrior, Prior
 from sb3_softrl.base.fitting import Fit, inputs_of
 from sb3_softrl.common.errors import LearningWarning, require_finite
 from sb3_softrl.common.observations import select_rows
+from sb3_softrl.data.logged import as_buffer
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of, columns_of
-from sb3_softrl.experience.logged import as_buffer
-from sb3_softrl.policies.layers import last_layer
-from sb3_softrl.policies.priors import ModelPrior, Prior
 
 # Each update of the target network carries the rewards one step further, so a fit has at least this many.
 _FEWEST_BACKUPS = 200

@@ -22,35 +22,36 @@ from stable_baselines3.common.policies import (
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.base.algorithm import EnvArgument, SoftAlgorithm
+from sb3_softrl.agent.distributions import Family
+from sb3_softrl.agent.lstm import lstm_arguments
+from sb3_softrl.agent.outputs import PolicyOutputs
+from sb3_softrl.agent.priors import Prior, PriorArgument
+from sb3_softrl.agent.product import Product
+from sb3_softrl.agent.product_head import give_product_head, output_space
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.autoscale import SETTLING_STEPS
 from sb3_softrl.base.collecting import Record, collect_directly, collect_steps
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
+from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.symptoms import Exploration, pinned_share
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
 from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable, ever_positive
 from sb3_softrl.common.structures import has_box, is_composite
+from sb3_softrl.data import rollout_buffers
+from sb3_softrl.data.logged import require_dataset
+from sb3_softrl.data.rollout import Rollout, flatten, steps_of, unflatten
+from sb3_softrl.data.statistics import Steps
+from sb3_softrl.data.stepping import is_absent, is_passive
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.engines.sequences import Sequences, observations_in, order_of, recalled
 from sb3_softrl.estimators.returns import generalized_advantages
-from sb3_softrl.experience import rollout_buffers
-from sb3_softrl.experience.logged import require_dataset
-from sb3_softrl.experience.rollout import Rollout, flatten, steps_of, unflatten
-from sb3_softrl.experience.statistics import Steps
-from sb3_softrl.experience.stepping import is_absent, is_passive
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import Family
-from sb3_softrl.policies.lstm import lstm_arguments
-from sb3_softrl.policies.outputs import PolicyOutputs
-from sb3_softrl.policies.priors import Prior, PriorArgument
-from sb3_softrl.policies.product import Product
-from sb3_softrl.policies.product_head import give_product_head, output_space
 from sb3_softrl.storage.archive import was_squashed
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")

@@ -14,15 +14,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_softrl.agent.distributions import Family, discrete_family
+from sb3_softrl.agent.torch_distributions import peer_logits
 from sb3_softrl.common.observations import Observations, in_shape_of, map_arrays
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.spaces import same_observations
+from sb3_softrl.common.vec_normalize import describe_normalizer, detached_normalizer, fits
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.engines.sequences import Sequences, recalled
-from sb3_softrl.policies.distributions import Family, discrete_family
-from sb3_softrl.policies.torch_distributions import peer_logits
-from sb3_softrl.storage.normalizer import describe_normalizer, detached_normalizer, fits
 
 _SHAPE_CHANGED = (
     "With a model or a function as the prior, no wrapper outside VecNormalize may change the observations' shape. "

@@ -14,14 +14,14 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_softrl.agent.masks import mask_source
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.atomic import open_for_saving
+from sb3_softrl.data import replay
+from sb3_softrl.data.replay_masks import keep_masks, plain_class, write_masks
+from sb3_softrl.data.rollout_buffers import widen_actions
+from sb3_softrl.data.stepping import ended, is_absent, is_passive
 from sb3_softrl.engines.interface import QEngine
-from sb3_softrl.experience import replay
-from sb3_softrl.experience.replay_masks import keep_masks, plain_class, write_masks
-from sb3_softrl.experience.rollout_buffers import widen_actions
-from sb3_softrl.experience.stepping import ended, is_absent, is_passive
-from sb3_softrl.policies.masks import mask_source
 from sb3_softrl.storage.archive import PathOrFile
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_softrl.agent.distributions import Family
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.common.schedules import is_schedule
-from sb3_softrl.experience.statistics import Statistics
-from sb3_softrl.policies.distributions import Family
-from sb3_softrl.policies.product import family_of
+from sb3_softrl.data.statistics import Statistics
 
 # Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
 _LARGE_RETURN = 1e4

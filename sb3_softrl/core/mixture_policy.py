@@ -1,5 +1,5 @@
 """SoftQL's policies, at the path under which pickles and configs name them."""
 
-from sb3_softrl.policies.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
+from sb3_softrl.agent.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
 
 __all__ = ["MixtureCnnPolicy", "MixtureMultiInputPolicy", "MixturePolicy"]

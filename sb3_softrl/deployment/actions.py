@@ -7,9 +7,9 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_softrl.policies.distributions import Family, Gaussian, discrete_family
-from sb3_softrl.policies.product import Leaf, Product
-from sb3_softrl.policies.q_actions import Combinations
+from sb3_softrl.agent.distributions import Family, Gaussian, discrete_family
+from sb3_softrl.agent.product import Leaf, Product
+from sb3_softrl.agent.q_actions import Combinations
 
 
 def _torch_dtype(space: Any) -> th.dtype:

@@ -7,13 +7,13 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_softrl.agent.masks import require_a_choice
 from sb3_softrl.common.observations import arrays_of
 from sb3_softrl.common.structures import nest
 from sb3_softrl.deployment.actions import IntoEnv
 from sb3_softrl.deployment.comparison import Comparison
 from sb3_softrl.deployment.observations import as_tensors, normalization
 from sb3_softrl.deployment.policies import policy_of
-from sb3_softrl.policies.masks import require_a_choice
 
 
 class Agent(nn.Module):

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.mixture_policy import MixturePolicy
+from sb3_softrl.agent.product import Leaf
 from sb3_softrl.common.observations import map_arrays, select_rows
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.structures import leaf_at
 from sb3_softrl.datasets.members import codes_of
 from sb3_softrl.deployment.actions import leaves_in
 from sb3_softrl.deployment.samples import ROWS, sample_masks, sample_observations, sample_state
-from sb3_softrl.policies.distributions import FORBIDDEN
-from sb3_softrl.policies.mixture_policy import MixturePolicy
-from sb3_softrl.policies.product import Leaf
 
 # A difference is put down to rounding if it is below this share of how much the quantity varies.
 _ROUNDING = 0.01

@@ -7,7 +7,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from sb3_softrl.policies import particles
+from sb3_softrl.agent import particles
 
 
 class ModeSearch(nn.Module):

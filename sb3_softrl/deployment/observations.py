@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_softrl.common.structures import unnested
-from sb3_softrl.storage.normalizer import fits, observation_moments
+from sb3_softrl.common.vec_normalize import fits, observation_moments
 
 
 def as_tensors(space: Any, batch: Any) -> Any:

@@ -16,16 +16,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
+from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.lstm import one_step
+from sb3_softrl.agent.mixture_policy import MixturePolicy
+from sb3_softrl.agent.priors import FunctionPrior, ModelPrior, TablePrior, VectorPrior
+from sb3_softrl.agent.product import family_of
+from sb3_softrl.agent.torch_distributions import params_of, peer_logits
 from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.deployment.mode_search import ModeSearch
 from sb3_softrl.deployment.observations import normalization, to_network
 from sb3_softrl.deployment.samples import ROWS, sample_observations
-from sb3_softrl.policies.distributions import FORBIDDEN
-from sb3_softrl.policies.lstm import one_step
-from sb3_softrl.policies.mixture_policy import MixturePolicy
-from sb3_softrl.policies.priors import FunctionPrior, ModelPrior, TablePrior, VectorPrior
-from sb3_softrl.policies.product import family_of
-from sb3_softrl.policies.torch_distributions import params_of, peer_logits
 
 
 def policy_of(model: Any) -> nn.Module:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.q_actions import Combinations
 from sb3_softrl.common.observations import Observations
+from sb3_softrl.common.vec_normalize import observation_moments
 from sb3_softrl.deployment.observations import normalizer_of
-from sb3_softrl.policies.distributions import FORBIDDEN
-from sb3_softrl.policies.q_actions import Combinations
-from sb3_softrl.storage.normalizer import observation_moments
 
 ROWS = 128
 # Bounds beyond this say nothing about where observations lie.

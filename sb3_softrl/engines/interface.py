@@ -9,15 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch as th
 
+from sb3_softrl.agent.distributions import Family
+from sb3_softrl.agent.outputs import PolicyOutputs
+from sb3_softrl.agent.torch_distributions import log_tanh_slope
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.engines.coordinates import Coordinates
 from sb3_softrl.engines.sequences import Sequences
 from sb3_softrl.estimators.soft_maximum import soft_maximum
 from sb3_softrl.objectives import sampled_kl
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import Family
-from sb3_softrl.policies.outputs import PolicyOutputs
-from sb3_softrl.policies.torch_distributions import log_tanh_slope
 
 # The parts of a loss before its step, under the names that they are logged by.
 Losses = dict[str, float]

@@ -9,14 +9,14 @@ from stable_baselines3.common.distributions import SquashedDiagGaussianDistribut
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_softrl.agent.product import family_of
+from sb3_softrl.agent.product_head import ProductDistribution
+from sb3_softrl.agent.torch_distributions import SUPPORTED
 from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine
 from sb3_softrl.engines.autograd.q_network import AutogradQEngine
 from sb3_softrl.engines.autograd.recurrent import RecurrentEngine
 from sb3_softrl.engines.fast.coverage import obstacle
 from sb3_softrl.engines.interface import PolicyEngine, QEngine
-from sb3_softrl.policies.product import family_of
-from sb3_softrl.policies.product_head import ProductDistribution
-from sb3_softrl.policies.torch_distributions import SUPPORTED
 
 
 def _use_autograd(policy: Any, choice: str) -> bool:

@@ -9,17 +9,17 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 from tqdm import tqdm
 
+from sb3_softrl.agent.masks import FINAL_MASK, RecordFinalMask, read_masks
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.common.spaces import check_observation_space
 from sb3_softrl.common.structures import is_composite
+from sb3_softrl.data.stepping import Stepper
+from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.experience.stepping import Stepper
-from sb3_softrl.experience.vector_env import as_vec_env
 from sb3_softrl.offline.players import Player
 from sb3_softrl.offline.rules import by_rule, is_rule
-from sb3_softrl.policies.masks import FINAL_MASK, RecordFinalMask, read_masks
-from sb3_softrl.policies.product import family_of
 
 Act = Callable[[Observations, Any, np.random.Generator], tuple[np.ndarray, np.ndarray | None]]
 

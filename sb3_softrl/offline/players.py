@@ -13,14 +13,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_softrl.agent.distributions import FORBIDDEN, Family, discrete_family
+from sb3_softrl.agent.played import box_log_likelihood
+from sb3_softrl.agent.priors import FunctionPrior, fixed_prior
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.prior_model import PriorModel, normalizer_of
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
+from sb3_softrl.data.logged import check_fit, in_layout_of
 from sb3_softrl.datasets.members import codes_of
-from sb3_softrl.experience.logged import check_fit, in_layout_of
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, discrete_family
-from sb3_softrl.policies.played import box_log_likelihood
-from sb3_softrl.policies.priors import FunctionPrior, fixed_prior
 
 # A batch has about this many numbers of input.
 _BATCH = 2**17

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations
-from sb3_softrl.storage.normalizer import (
+from sb3_softrl.common.vec_normalize import (
     describe_normalizer,
     detached_normalizer,
     observation_moments,

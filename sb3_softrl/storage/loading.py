@@ -20,9 +20,9 @@ import sb3_softrl
 from sb3_softrl.common.arguments import attribute_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.spaces import same_observations
+from sb3_softrl.common.vec_normalize import detached_normalizer
 from sb3_softrl.storage import limits
 from sb3_softrl.storage.archive import PRIOR, Archive
-from sb3_softrl.storage.normalizer import detached_normalizer
 
 # These only feed the logs, so a safe load does without them when they hold something unusual.
 _LOG_STATE = ("ep_info_buffer", "ep_success_buffer")

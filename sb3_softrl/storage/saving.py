@@ -10,8 +10,8 @@ from stable_baselines3.common.save_util import recursive_getattr
 from sb3_softrl.common.arguments import arguments_of, attribute_of
 from sb3_softrl.common.atomic import open_for_saving
 from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.vec_normalize import describe_normalizer
 from sb3_softrl.storage.archive import PathOrFile, pack
-from sb3_softrl.storage.normalizer import describe_normalizer
 
 
 def save_model(

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_softrl.policies.distributions import discrete_family
+from sb3_softrl.agent.distributions import discrete_family
 from sb3_softrl.tabular import TabularMDP
 
 VECTOR = spaces.Box(-1, 1, (3,))

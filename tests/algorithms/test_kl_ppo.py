@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_softrl import KLPPO, load
-from sb3_softrl.policies.distributions import Categorical
+from sb3_softrl.agent.distributions import Categorical
 from tests.support import BOX, Each, Noise, small, weights
 
 SPACES = [spaces.Discrete(3), spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]

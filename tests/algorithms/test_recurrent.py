@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_softrl
 from sb3_softrl import Dataset
-from sb3_softrl.policies.lstm import Padding
+from sb3_softrl.agent.lstm import Padding
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.algorithms.test_composite_spaces import MIXED, NESTED, Masked
 from tests.support import BOX, IMAGE, ON_POLICY, Each, Noise, log_rows, small, weights

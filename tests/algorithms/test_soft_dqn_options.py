@@ -13,9 +13,9 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, evaluate_offline
-from sb3_softrl.experience.priorities import Priorities
-from sb3_softrl.experience.replay import sample
-from sb3_softrl.policies import q_actions
+from sb3_softrl.agent import q_actions
+from sb3_softrl.data.priorities import Priorities
+from sb3_softrl.data.replay import sample
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.support import BOX, Noise, observations, small, weights
 

@@ -15,8 +15,8 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import SoftQL
+from sb3_softrl.agent.particles import draw
 from sb3_softrl.envs import FourGoals
-from sb3_softrl.policies.particles import draw
 from tests.support import BOX, IMAGE, Bandit, Each, Noise, env_for, log_rows, observations, small, weights
 
 STATE = np.zeros(1, np.float32)

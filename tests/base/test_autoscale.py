@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 import sb3_softrl
 from sb3_softrl import KLPPO, TRPO, SoftDQN
 from sb3_softrl.base import SoftOnPolicyAlgorithm
+from sb3_softrl.data.statistics import Statistics, Steps
 from sb3_softrl.engines.coordinates import Coordinates, Units
 from sb3_softrl.envs import TabularEnv
-from sb3_softrl.experience.statistics import Statistics, Steps
 from sb3_softrl.tabular import soft_value_iteration
 from tests.support import DISCRETE, Bandit, Each, Noise, env_for, on_every_engine, random_mdp, small, weights
 

@@ -4,7 +4,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_softrl import load
-from tests.experience.test_masks import Doors
+from tests.data.test_masks import Doors
 from tests.support import ALL, BOX, IMAGE, ON_POLICY, Each, Noise, env_for, observations, small, weights
 
 pytestmark = [

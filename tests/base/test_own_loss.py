@@ -17,7 +17,7 @@ import sb3_softrl
 from sb3_softrl import KLPPO
 from sb3_softrl.base import SoftOffPolicyAlgorithm, SoftOnPolicyAlgorithm
 from tests.base.test_kit import AWR, SamplesTheBuffer
-from tests.experience.test_masks import Corner, Doors
+from tests.data.test_masks import Corner, Doors
 from tests.support import _SMALL, BOX, Each, Noise, log_rows, small, weights
 
 SMALL = {"policy_kwargs": {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}}, "seed": 0, "device": "cpu"}

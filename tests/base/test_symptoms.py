@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 from sb3_softrl import KLPPO, TRPO, LearningWarning, SoftDQN, SoftPG, SoftQL
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.base.symptoms import pinned_share
-from sb3_softrl.policies.product import family_of
 from tests.support import Bandit, Noise
 
 QUICK = {"train_freq": 256, "gradient_steps": 2, "learning_starts": 100}

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sb3_softrl.agent.distributions import log_softmax
 from sb3_softrl.base import RolloutBatch
 from sb3_softrl.engines.fast import network
 from sb3_softrl.engines.fast.kernels import compiling
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import log_softmax
 from tests.support import BOX, DISCRETE, IMAGE, Noise, observations, small, weights
 
 _WIDTHS = st.lists(st.integers(1, 9) | st.sampled_from([16, 37, 64, 130]), max_size=3)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from sb3_softrl import SoftDQN, load
+from sb3_softrl.agent.masks import FINAL_MASK
 from sb3_softrl.envs import InfoActionMask
 from sb3_softrl.experiments import ExperimentError, evaluate, load_run, resume
-from sb3_softrl.policies.masks import FINAL_MASK
 from tests.experiments.toys import MODULE, SMALL_DQN, habit, interrupted, quick
 
 MASKED = "env_wrapper: sb3_softrl.envs.InfoActionMask"

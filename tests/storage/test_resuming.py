@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 from sb3_softrl import load
-from tests.experience.test_masks import Doors
+from tests.data.test_masks import Doors
 from tests.support import BOX, DISCRETE, Each, Noise, env_for, observations, on_every_engine, small, weights
 
 

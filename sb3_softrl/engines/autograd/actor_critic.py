@@ -14,13 +14,13 @@ from stable_baselines3.common.distributions import (
 )
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_softrl.agent import torch_distributions
+from sb3_softrl.agent.distributions import FORBIDDEN, Family
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies import torch_distributions
-from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
 # A long batch is evaluated in pieces of about this many input numbers, to bound the memory that activations take.
 _PIECE = 2**21

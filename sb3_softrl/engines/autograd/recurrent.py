@@ -9,12 +9,12 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
+from sb3_softrl.agent.distributions import Family
+from sb3_softrl.agent.lstm import Padding, one_step
 from sb3_softrl.common.observations import count_rows
 from sb3_softrl.engines.autograd.actor_critic import AutogradPolicyEngine
 from sb3_softrl.engines.interface import RolloutBatch
 from sb3_softrl.engines.sequences import Sequences, observations_in
-from sb3_softrl.policies.distributions import Family
-from sb3_softrl.policies.lstm import Padding, one_step
 
 _REPLACED = ("forward", "evaluate_actions", "get_distribution", "predict_values", "_predict", "_process_sequence")
 

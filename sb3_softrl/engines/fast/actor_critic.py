@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_softrl.agent.distributions import FORBIDDEN, Family
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.engines.fast.columns import plain
@@ -19,7 +20,6 @@ from sb3_softrl.engines.fast.network import NO_INDICES, NO_MASKS, NO_NUMBERS, Ne
 from sb3_softrl.engines.fast.sampling import Sampler
 from sb3_softrl.engines.interface import Losses, PolicyEngine, PolicyLoss, RolloutBatch
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.policies.distributions import FORBIDDEN, Family
 
 _ACTOR, _CRITIC = 0, 1
 # Padding and the optimizer cost each step about as much as this many more rows would.

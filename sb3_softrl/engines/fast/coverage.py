@@ -19,9 +19,9 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
+from sb3_softrl.agent.dueling import Dueling
+from sb3_softrl.agent.product_head import ProductDistribution
 from sb3_softrl.engines.updates import refuse_bad_step
-from sb3_softrl.policies.dueling import Dueling
-from sb3_softrl.policies.product_head import ProductDistribution
 
 _POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, DQNPolicy, MultiInputPolicy)
 _EXTRACTORS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sb3_softrl.agent.dueling import Dueling
 from sb3_softrl.common.observations import Observations, count_rows, select_rows
 from sb3_softrl.engines.fast.columns import Columns, plain
 from sb3_softrl.engines.fast.coverage import alpha_of
 from sb3_softrl.engines.fast.flat import FlatWeights, aligned_zeros
 from sb3_softrl.engines.fast.kernels import activations, compiling, mlp
 from sb3_softrl.engines.fast.kernels.losses import Targets
-from sb3_softrl.policies.dueling import Dueling
 
 # Pieces of a batch, each with what the layers computed on it.
 Traces = list[tuple[slice, np.ndarray]]

@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_softrl.agent.distributions import Categorical
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.engines.fast.columns import plain
@@ -17,7 +18,6 @@ from sb3_softrl.engines.fast.network import NO_NUMBERS, Network, Traces
 from sb3_softrl.engines.fast.sampling import Sampler
 from sb3_softrl.engines.interface import QEngine, QLoss
 from sb3_softrl.engines.updates import polyak_average
-from sb3_softrl.policies.distributions import Categorical
 
 _NO_ROWS, _TINY = np.zeros((0, 0), np.float32), float(np.finfo(np.float32).tiny)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from sb3_softrl.agent.distributions import Categorical, Family
 from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.kernels import compiling
 from sb3_softrl.engines.fast.kernels.heads import CHOICE, HEAD, NORMAL, SQUASHED
 from sb3_softrl.engines.fast.network import NO_MASKS
-from sb3_softrl.policies.distributions import Categorical, Family
 
 _INDEX = np.dtype(np.int64)
 

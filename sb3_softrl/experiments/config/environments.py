@@ -28,6 +28,7 @@ from stable_baselines3.common.vec_env import (
     is_vecenv_wrapped,
 )
 
+from sb3_softrl.agent.masks import RecordFinalMask, mask_source
 from sb3_softrl.common.spaces import check_observation_space
 from sb3_softrl.common.structures import is_nested
 from sb3_softrl.envs import InfoActionMask
@@ -38,7 +39,6 @@ from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.monitors import RecordCutEpisodes, monitored
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, closest, describe, require
 from sb3_softrl.experiments.termination import termination_signals
-from sb3_softrl.policies.masks import RecordFinalMask, mask_source
 
 logger = logging.getLogger(__name__)
 

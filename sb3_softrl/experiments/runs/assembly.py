@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces, set_random_
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tqdm import tqdm
 
+from sb3_softrl.common.vec_normalize import restore_normalizer
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
@@ -48,7 +49,6 @@ from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
 from sb3_softrl.storage.archive import DAMAGE
-from sb3_softrl.storage.normalizer import restore_normalizer
 
 logger = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sb3_softrl.common.vec_normalize import detached_normalizer
 from sb3_softrl.experiments.config.environments import close_env
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, check_count
 from sb3_softrl.experiments.runs.hardware import check_device, limited_threads
@@ -14,7 +15,6 @@ from sb3_softrl.experiments.runs.options import PathLike
 from sb3_softrl.experiments.runs.restoring import find_model, load_model, restore, with_algo
 from sb3_softrl.offline import collecting
 from sb3_softrl.offline.evaluation import OfflineEstimate, evaluate_offline
-from sb3_softrl.storage.normalizer import detached_normalizer
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_softrl.agent.masks import mask_source
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.experiments.config.environments import is_atari
-from sb3_softrl.policies.masks import mask_source
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sb3_softrl.algorithms.kl_ppo import KLPPO
+from sb3_softrl.data.logged import SpacesOf, check_fit
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.experience.logged import SpacesOf, check_fit
 from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS
 from sb3_softrl.experiments.config.keywords import Keywords
 from sb3_softrl.experiments.config.yaml_files import write_mapping

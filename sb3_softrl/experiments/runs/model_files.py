@@ -16,12 +16,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.vec_normalize import describe_normalizer, observation_moments
 from sb3_softrl.experiments.config.yaml_files import parse_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame
 from sb3_softrl.experiments.runs.folder import FORMAT_VERSION, Run, check_version, settings_dir
 from sb3_softrl.experiments.runs.zips import read_members
 from sb3_softrl.storage.archive import DAMAGE, MANIFEST
-from sb3_softrl.storage.normalizer import describe_normalizer, observation_moments
 
 BEST = "best_model.zip"
 CHECKPOINT = "checkpoint.zip"

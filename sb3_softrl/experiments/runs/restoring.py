@@ -20,6 +20,7 @@ import sb3_softrl
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.schedules import parse_schedule
 from sb3_softrl.common.spaces import same_observations
+from sb3_softrl.common.vec_normalize import describe_normalizer, restore_normalizer
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -39,7 +40,6 @@ from sb3_softrl.experiments.runs.hardware import check_device
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, has_manifest, read_config, read_state
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.storage.archive import DAMAGE
-from sb3_softrl.storage.normalizer import describe_normalizer, restore_normalizer
 
 logger = logging.getLogger(__name__)
 

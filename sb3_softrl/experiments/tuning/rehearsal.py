@@ -8,14 +8,14 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.masks import mask_source
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.experiments.config.environments import SETUP_ERRORS, close_env, find_env, insists_on_masks, make_env
 from sb3_softrl.experiments.errors import ExperimentError, blame_setting
 from sb3_softrl.experiments.runs.assembly import constructor_code, new_model
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.plugins import get_algorithm
-from sb3_softrl.policies.distributions import FORBIDDEN
-from sb3_softrl.policies.masks import mask_source
-from sb3_softrl.policies.product import family_of
 
 _STEPS = 2000
 

@@ -1,4 +1,4 @@
-"""The action distributions of :mod:`sb3_softrl.policies.distributions`, with their derivatives."""
+"""The action distributions of :mod:`sb3_softrl.agent.distributions`, with their derivatives."""
 
 import math
 from math import inf, log
@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
+from sb3_softrl.agent.distributions import HALF_LOG_2PI, NODES, WEIGHTS
 from sb3_softrl.engines.fast.kernels.activations import HALF, ONE, TWO, ZERO, exp, tanh
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, summing
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, next_uniform, start_of
 from sb3_softrl.engines.fast.kernels.mlp import INDICES, NUMBERS, ROWS
 from sb3_softrl.engines.fast.kernels.products import fill
-from sb3_softrl.policies.distributions import HALF_LOG_2PI, NODES, WEIGHTS
 
 # One for each dimension of an action. A choice has `size` logits from `first` on. A normal has its mean at `first`,
 # and its log σ at `first + size`.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32
 
+from sb3_softrl.agent.distributions import FORBIDDEN
 from sb3_softrl.engines.fast.kernels.activations import ONE, TWO, ZERO, exp
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
 from sb3_softrl.engines.fast.kernels.heads import (
@@ -34,7 +35,6 @@ from sb3_softrl.engines.fast.kernels.mlp import (
 )
 from sb3_softrl.engines.fast.kernels.products import total
 from sb3_softrl.objectives.policy_gradient import MAX_LOG_RATIO
-from sb3_softrl.policies.distributions import FORBIDDEN
 
 
 class Decisions(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.agent.distributions import Categorical, Categoricals, discrete_family
 from sb3_softrl.estimators.soft_maximum import soft_logits, soft_maximum, soft_policy
-from sb3_softrl.policies.distributions import Categorical, Categoricals, discrete_family
 
 #: A MultiDiscrete action with more combinations has a Q that is a sum of one term for each component.
 MOST_COMBINATIONS = 1024

@@ -8,11 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_softrl.agent.layers import MOST_FEATURES
 from sb3_softrl.common.observations import Observations, arrays_of, map_arrays, select_rows
-from sb3_softrl.experience.replay_masks import plain_class
-from sb3_softrl.experience.statistics import Steps
-from sb3_softrl.experience.stepping import ended
-from sb3_softrl.policies.layers import MOST_FEATURES
+from sb3_softrl.data.replay_masks import plain_class
+from sb3_softrl.data.statistics import Steps
+from sb3_softrl.data.stepping import ended
 
 
 class Transitions(NamedTuple):

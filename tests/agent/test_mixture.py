@@ -4,7 +4,7 @@ import torch as th
 from scipy import stats
 from scipy.special import softmax
 
-from sb3_softrl.policies.mixture import UNIFORM_SHARE, LogisticMixture, output_bounds
+from sb3_softrl.agent.mixture import UNIFORM_SHARE, LogisticMixture, output_bounds
 
 LOGITS = np.array([0.5, -1.0, 0.0])
 LOCATIONS = np.array([[-0.6, 1.0], [0.2, -0.3], [1.0, 0.0]])

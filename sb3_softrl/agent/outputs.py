@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch as th
 
+from sb3_softrl.agent import torch_distributions
+from sb3_softrl.agent.distributions import Family
 from sb3_softrl.objectives import soft_value
-from sb3_softrl.policies import torch_distributions
-from sb3_softrl.policies.distributions import Family
 
 # Gives a batch's Q-values and its log prior, each (n, A).
 QSource = Callable[[], tuple[th.Tensor, th.Tensor | None]]

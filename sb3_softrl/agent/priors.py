@@ -9,10 +9,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_softrl.agent.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
+from sb3_softrl.agent.masks import require_a_choice
 from sb3_softrl.common.observations import Observations, arrays_of
 from sb3_softrl.common.structures import has_box, leaves_of
-from sb3_softrl.policies.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
-from sb3_softrl.policies.masks import require_a_choice
 
 PriorArgument = str | Sequence[Any] | np.ndarray | Callable[[Any], Any] | BaseAlgorithm | None
 

@@ -10,9 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_softrl.agent.masks import FINAL_MASK
 from sb3_softrl.common.observations import Observations, map_arrays
 from sb3_softrl.common.structures import is_composite, is_nested, unnested, unnested_space
-from sb3_softrl.policies.masks import FINAL_MASK
 
 
 def as_vec_env(env: Any) -> Any:

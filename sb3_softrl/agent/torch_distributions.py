@@ -1,4 +1,4 @@
-"""The families of :mod:`sb3_softrl.policies.distributions` in PyTorch, for autograd."""
+"""The families of :mod:`sb3_softrl.agent.distributions` in PyTorch, for autograd."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from stable_baselines3.common import distributions as sb3
 from torch import distributions as td
 from torch.nn import functional
 
+from sb3_softrl.agent.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
+from sb3_softrl.agent.product import Product
 from sb3_softrl.objectives import categorical_kl, gaussian_kl
-from sb3_softrl.policies.distributions import FORBIDDEN, HALF_LOG_2PI, NODES, WEIGHTS, Categorical, Family, Gaussian
-from sb3_softrl.policies.product import Product
 
 SUPPORTED = (
     sb3.CategoricalDistribution,

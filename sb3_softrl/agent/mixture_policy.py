@@ -18,9 +18,9 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_softrl.agent import particles
+from sb3_softrl.agent.mixture import LogisticMixture, output_bounds
 from sb3_softrl.common.arguments import check_net_arch, flag, integer
-from sb3_softrl.policies import particles
-from sb3_softrl.policies.mixture import LogisticMixture, output_bounds
 
 __all__ = ["MixtureCnnPolicy", "MixtureMultiInputPolicy", "MixturePolicy"]
 

@@ -7,8 +7,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
-from sb3_softrl.policies import torch_distributions
-from sb3_softrl.policies.product import Product
+from sb3_softrl.agent import torch_distributions
+from sb3_softrl.agent.product import Product
 
 
 class ProductDistribution(DiagGaussianDistribution):

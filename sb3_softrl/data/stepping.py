@@ -10,13 +10,13 @@ import numpy as np
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_softrl.agent.masks import layers_of, mask_source, read_masks
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.mismatches import Ranges, check_layout
 from sb3_softrl.common.observations import Observations, as_batch, map_arrays
 from sb3_softrl.common.structures import is_nested
-from sb3_softrl.experience.vector_env import LazyInfos, VectorEnvAdapter
-from sb3_softrl.policies.masks import layers_of, mask_source, read_masks
-from sb3_softrl.storage.normalizer import observation_moments
+from sb3_softrl.common.vec_normalize import observation_moments
+from sb3_softrl.data.vector_env import LazyInfos, VectorEnvAdapter
 
 Step = tuple[Observations, np.ndarray, np.ndarray, list[dict[str, Any]]]
 

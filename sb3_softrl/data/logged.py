@@ -10,11 +10,11 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_softrl.common.observations import Observations, arrays_of, select_rows
+from sb3_softrl.data.replay_masks import keep_masks
+from sb3_softrl.data.rollout_buffers import widen_actions
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.endings import usable_endings
 from sb3_softrl.datasets.members import bounds_of, codes_of, is_member
-from sb3_softrl.experience.replay_masks import keep_masks
-from sb3_softrl.experience.rollout_buffers import widen_actions
 
 
 class SpacesOf(gym.Env):

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import load
-from tests.experience.test_masks import Doors
+from tests.data.test_masks import Doors
 from tests.support import BOX, DISCRETE, Noise, observations, small, weights
 
 TABLE = np.array([[0.5, 0.5, 0], [0.1, 0.2, 0.7], [0, 0, 1], [0.3, 0.3, 0.4]])

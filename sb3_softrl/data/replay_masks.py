@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_softrl.policies.masks import FINAL_MASK, read_masks
+from sb3_softrl.agent.masks import FINAL_MASK, read_masks
 
 
 class _TakesMasks(ReplayBuffer):

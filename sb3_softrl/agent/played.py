@@ -7,7 +7,7 @@ counts as a point with a probability, and only the inside has a density. Ratios 
 import numpy as np
 import scipy
 
-from sb3_softrl.policies.distributions import HALF_LOG_2PI, Gaussian, log_tanh_slope
+from sb3_softrl.agent.distributions import HALF_LOG_2PI, Gaussian, log_tanh_slope
 
 # The width of the edge, as a share of the box's radius.
 _EDGE = 1e-5

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
+from sb3_softrl.agent.dueling import Dueling
 from sb3_softrl.common.observations import Observations, network_space
-from sb3_softrl.policies.dueling import Dueling
 
 # A larger Box is taken to be some kind of picture.
 MOST_FEATURES = 10_000

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.agent.distributions import Categoricals, Family, Gaussian, discrete_family
 from sb3_softrl.common.structures import Path, is_composite, leaves_of, nest
-from sb3_softrl.policies.distributions import Categoricals, Family, Gaussian, discrete_family
 
 
 class Leaf(NamedTuple):
