@@ -64,20 +64,20 @@ compat: $(READY)
 PEERS := sbx rltools rejax
 
 bench: $(READY) $(PEERS:%=.venv-%/.ready)
-	$(BIN)/python -m tests.benchmarks.speed $(foreach peer,$(PEERS),--$(peer) .venv-$(peer)/bin/python)
-	$(BIN)/python -m tests.benchmarks.scale
-	$(BIN)/python -m tests.benchmarks.logs_scale
+	$(BIN)/python -m benchmarks.speed $(foreach peer,$(PEERS),--$(peer) .venv-$(peer)/bin/python)
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.logs_scale
 
 # This takes hours. Run again, it keeps the finished runs in logs/results and resumes the others.
 results: $(READY)
-	$(BIN)/python -m tests.benchmarks.results
-	$(BIN)/python -m tests.benchmarks.result_tables
-	$(BIN)/python -m tests.benchmarks.defaults
-	$(BIN)/python -m tests.benchmarks.defaults --env Acrobot-v1 --seeds 5
-	$(BIN)/python -m tests.benchmarks.defaults --env Taxi-v4 --algo SoftDQN --seeds 5 --episodes 1000
-	$(BIN)/python -m tests.benchmarks.q_options
+	$(BIN)/python -m benchmarks.results
+	$(BIN)/python -m benchmarks.result_tables
+	$(BIN)/python -m benchmarks.defaults
+	$(BIN)/python -m benchmarks.defaults --env Acrobot-v1 --seeds 5
+	$(BIN)/python -m benchmarks.defaults --env Taxi-v4 --algo SoftDQN --seeds 5 --episodes 1000
+	$(BIN)/python -m benchmarks.q_options
 	$(BIN)/pip install --quiet -c constraints.txt minatar
-	$(BIN)/python -m tests.benchmarks.pixels
+	$(BIN)/python -m benchmarks.pixels
 
 # Each pins its own Gymnasium, and imitation's needs NumPy 1.
 .venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:
@@ -87,10 +87,10 @@ results: $(READY)
 	touch $@
 
 results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
-	$(BIN)/python -m tests.benchmarks.estimates
-	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 101 102
-	$(BIN)/python -m tests.benchmarks.logs offline --seeds 100 --d3rlpy .venv-d3rlpy/bin/python
-	$(BIN)/python -m tests.benchmarks.logs inverse --imitation .venv-imitation/bin/python
+	$(BIN)/python -m benchmarks.estimates
+	$(BIN)/python -m benchmarks.logs offline --seeds 100 101 102
+	$(BIN)/python -m benchmarks.logs offline --seeds 100 --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m benchmarks.logs inverse --imitation .venv-imitation/bin/python
 
 .venv-trl/.ready:
 	$(PYTHON) -m venv .venv-trl
@@ -99,7 +99,7 @@ results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	touch $@
 
 results-finetune: $(READY) .venv-trl/.ready
-	$(BIN)/python -m tests.benchmarks.finetune --trl .venv-trl/bin/python
+	$(BIN)/python -m benchmarks.finetune --trl .venv-trl/bin/python
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict --quiet

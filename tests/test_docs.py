@@ -10,9 +10,9 @@ import sb3_contrib
 from stable_baselines3 import A2C, DQN, PPO, SAC
 
 import sb3_softrl
+from benchmarks.real_envs import Stock
+from benchmarks.result_tables import tables
 from sb3_softrl.base.algorithm import SoftAlgorithm
-from tests.benchmarks.real_envs import Stock
-from tests.benchmarks.result_tables import tables
 
 ROOT = Path(__file__).parents[1]
 ALGORITHMS = {"reinforce": "REINFORCE", "soft_pg": "SoftPG", "kl_ppo": "KLPPO", "trpo": "TRPO", "soft_dqn": "SoftDQN"}

@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def example(name):
-    return runpy.run_path(str(DOCS / "examples" / f"{name}.py"))
+    return runpy.run_path(str(DOCS.parent / "examples" / f"{name}.py"))
 
 
 def assert_drawn(*names):

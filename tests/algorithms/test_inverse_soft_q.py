@@ -6,10 +6,10 @@ import pytest
 import torch as th
 from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.real_envs import Stock
 from sb3_softrl import Dataset, InverseSoftQ, load
 from sb3_softrl.envs import GridWorld, LearnedReward
 from sb3_softrl.tabular import occupancy, soft_value_iteration
-from tests.benchmarks.real_envs import Stock
 from tests.offline.problems import logs_of
 from tests.support import Noise, weights
 

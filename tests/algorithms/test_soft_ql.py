@@ -20,7 +20,7 @@ from sb3_softrl.envs import FourGoals
 from tests.support import BOX, IMAGE, Bandit, Each, Noise, env_for, log_rows, observations, small, weights
 
 STATE = np.zeros(1, np.float32)
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "four_goals.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "four_goals.py"
 
 
 def box(dimensions):

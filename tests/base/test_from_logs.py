@@ -11,10 +11,10 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.real_envs import Stock, Warehouse
 from sb3_softrl import KLPPO, Dataset, LearningWarning, SoftDQN, evaluate_offline, load
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
-from tests.benchmarks.real_envs import Stock, Warehouse
 from tests.offline.problems import logs_of
 from tests.support import ON_POLICY, Bandit, Each, Noise, log_rows, random_mdp, slow_on_autograd, small, weights
 

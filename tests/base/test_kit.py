@@ -16,7 +16,7 @@ from sb3_softrl.testing import check_algorithm
 from sb3_softrl.testing.checks import _CHECKS
 from tests.support import ALL
 
-EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 AWR = runpy.run_path(EXAMPLES / "awr_plugin/softrl_awr/algorithm.py")["AWR"]
 ConservativeQ = runpy.run_path(EXAMPLES / "conservative_q.py")["ConservativeQ"]
 

@@ -11,8 +11,8 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.real_envs import Stock, Warehouse
 from sb3_softrl import Dataset, evaluate_offline
-from tests.benchmarks.real_envs import Stock, Warehouse
 from tests.support import Bandit, Noise, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model was trained on normalised")

@@ -7,10 +7,10 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
+from benchmarks.estimates import SETTINGS, repeat
 from sb3_softrl import Dataset, evaluate_offline
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.tabular import soft_policy_evaluation
-from tests.benchmarks.estimates import SETTINGS, repeat
 from tests.offline.problems import METHODS, logs_of
 from tests.support import random_mdp, small
 

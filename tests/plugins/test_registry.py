@@ -13,7 +13,7 @@ from sb3_softrl.experiments import evaluate, load_run, train
 from sb3_softrl.experiments.runs.logs import read_curves
 from sb3_softrl.plugins import AlgorithmSpec, PluginError, PluginWarning, get_algorithm, list_algorithms, registry
 
-EXAMPLE = Path(__file__).parents[2] / "docs/examples/awr_plugin"
+EXAMPLE = Path(__file__).parents[2] / "examples/awr_plugin"
 OURS = {
     "reinforce": "REINFORCE",
     "soft_pg": "SoftPG",

@@ -5,7 +5,7 @@ import numpy as np
 
 from sb3_softrl.tabular import sample_trajectories, soft_value_iteration
 
-SCRIPT = runpy.run_path(Path(__file__).parents[2] / "docs/examples/bus_engines.py")
+SCRIPT = runpy.run_path(Path(__file__).parents[2] / "examples/bus_engines.py")
 
 
 def test_the_example_recovers_the_costs_of_a_simulated_superintendent(tmp_path):

@@ -1,4 +1,4 @@
-"""MinAtar's Breakout beside SB3, with equal settings, as a Markdown table: python -m tests.benchmarks.pixels."""
+"""MinAtar's Breakout beside SB3, with equal settings, as a Markdown table: python -m benchmarks.pixels."""
 
 import time
 import warnings

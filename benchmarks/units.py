@@ -19,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_softrl
-from tests.benchmarks.real_envs import ENVS
+from benchmarks.real_envs import ENVS
 
 ON_POLICY = ["KLPPO", "TRPO", "SoftPG", "REINFORCE"]
 CLASSIC = {"CartPole-v1": "SoftDQN", "Acrobot-v1": "SoftDQN", "Pendulum-v1": "SoftQL"}

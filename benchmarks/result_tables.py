@@ -1,8 +1,8 @@
-"""Print the tables of docs/results.md from results.csv: python -m tests.benchmarks.result_tables."""
+"""Print the tables of docs/results.md from results.csv: python -m benchmarks.result_tables."""
 
 import numpy as np
 
-from tests.benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, RETUNED, SURROGATES, read_scores
+from benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, RETUNED, SURROGATES, read_scores
 
 NAMES = {
     "soft_dqn": "SoftDQN",

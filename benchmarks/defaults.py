@@ -1,4 +1,4 @@
-"""How well each algorithm learns with no arguments: python -m tests.benchmarks.defaults [--env ID] [--seeds N]."""
+"""How well each algorithm learns with no arguments: python -m benchmarks.defaults [--env ID] [--seeds N]."""
 
 import argparse
 

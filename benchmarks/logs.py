@@ -16,9 +16,9 @@ from gymnasium.envs.box2d.lunar_lander import heuristic
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.units import make, masks_of, random_action, score
 from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, load
 from sb3_softrl.envs import LearnedReward
-from tests.benchmarks.units import make, masks_of, random_action, score
 
 EPISODES = 20
 # The env, the logged episodes, and τ.

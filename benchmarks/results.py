@@ -1,4 +1,4 @@
-"""Run the sweeps behind docs/results.md and rewrite their rows of results.csv: python -m tests.benchmarks.results."""
+"""Run the sweeps behind docs/results.md and rewrite their rows of results.csv: python -m benchmarks.results."""
 
 import argparse
 import csv

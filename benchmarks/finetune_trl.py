@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import RLOOConfig, RLOOTrainer
 
-JOB = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/positive_text.py"))
+JOB = runpy.run_path(str(Path(__file__).parents[1] / "examples/positive_text.py"))
 
 
 class Turns(TrainerCallback):

@@ -1,11 +1,11 @@
-"""SoftDQN's defaults with each of its options, as a Markdown table: python -m tests.benchmarks.q_options."""
+"""SoftDQN's defaults with each of its options, as a Markdown table: python -m benchmarks.q_options."""
 
 import warnings
 
 import numpy as np
 
+from benchmarks.units import make, score
 from sb3_softrl import SoftDQN
-from tests.benchmarks.units import make, score
 
 # On Acrobot a run either finds the goal or doesn't, so it takes more seeds to tell the options apart.
 SEEDS = {"LunarLander-v3": range(300, 305), "Acrobot-v1": range(300, 320)}

@@ -14,7 +14,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 ONE_THREAD = {
     **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
@@ -27,7 +27,7 @@ class Worker:
     def __init__(self, python=sys.executable, checkout=ROOT):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         env = os.environ | ONE_THREAD | {"PYTHONPATH": str(checkout)}
-        self._process = subprocess.Popen([python, __file__], env=env, **pipes)
+        self._process = subprocess.Popen([python, __file__, checkout], env=env, **pipes)
 
     def __enter__(self):
         return self
@@ -178,7 +178,8 @@ def _rejax_ppo(env_id, n_envs, n_steps, steps):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sys.path.append(str(ROOT / "docs/examples/awr_plugin"))
+    # The plugin is the checkout's own too. Older commits keep the examples in docs/.
+    sys.path += [os.path.join(sys.argv[1], folder, "awr_plugin") for folder in ("examples", "docs/examples")]
     if hasattr(os, "sched_setaffinity"):  # JAX starts threads of its own whatever it is told.
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     results = os.fdopen(os.dup(1), "w")

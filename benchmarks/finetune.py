@@ -1,6 +1,6 @@
-"""The job of docs/examples/positive_text.py at several temperatures, with reused samples, and beside TRL's RLOO.
+"""The job of examples/positive_text.py at several temperatures, with reused samples, and beside TRL's RLOO.
 
-    python -m tests.benchmarks.finetune --trl .venv-trl/bin/python
+    python -m benchmarks.finetune --trl .venv-trl/bin/python
 
 It takes about 50 minutes on one core. Run again, it keeps the finished runs in logs/finetune.
 """
@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM
 
 from sb3_softrl.finetune import FineTuner, LanguageModel
 
-ROOT = Path(__file__).parents[2]
-JOB = runpy.run_path(str(ROOT / "docs/examples/positive_text.py"))
+ROOT = Path(__file__).parents[1]
+JOB = runpy.run_path(str(ROOT / "examples/positive_text.py"))
 STEPS, FEW_STEPS, TEMPERATURES = 50, 12, (4.0, 1.5, 0.5, 0.0)
 
 

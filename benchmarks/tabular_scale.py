@@ -1,6 +1,6 @@
 """Time and memory of the exact solvers on slippery grids, and their speed against a dense NumPy backup.
 
-OMP_NUM_THREADS=1 python tests/benchmarks/tabular_scale.py
+OMP_NUM_THREADS=1 python benchmarks/tabular_scale.py
 """
 
 import resource

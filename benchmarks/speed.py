@@ -10,9 +10,7 @@ from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
-from tests.benchmarks.worker import ROOT, Worker
-
-RELEASE = "716c257"
+from benchmarks.worker import ROOT, Worker
 
 # Each side is given every hyper-parameter in which the libraries' defaults differ.
 PPO = {"clip_range": 0.2, "policy_kwargs": {"net_arch": [64, 64]}}
@@ -39,8 +37,7 @@ class Row(NamedTuple):
     arguments: dict
     warm_up: int
     steps: int
-    # With the goal against each. A name with a colon is a class that runs as ours does.
-    peers: dict
+    peers: list  # A name with a colon is a class that runs as ours does.
     note: str = ""
     extra: dict = {}  # noqa: RUF012
     engine: str = "auto"
@@ -51,7 +48,7 @@ class Row(NamedTuple):
         job |= {"warm_up": self.warm_up, "steps": self.steps}
         if side == "uniform":
             return self._replace(arguments=self.arguments | {"prioritized_replay": False}).job("ours", seed)
-        if side in ("ours", "release"):
+        if side in ("ours", "commit"):
             cls = "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
             return side, job | {"cls": cls, "arguments": self.arguments | {"engine": self.engine}}
         if ":" in side:
@@ -61,49 +58,47 @@ class Row(NamedTuple):
 
 SB3_PPO, SB3_DQN = "stable_baselines3:PPO", "stable_baselines3:DQN"
 ROWS = {
-    "ppo": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {"release": 3, SB3_PPO: None, "sbx:PPO": None, "bare": None}),
-    "pendulum": Row("KLPPO", "Pendulum-v1, rescaled", PPO, 2048, 16_384, {"rltools": 1, "bare": None}),
+    "ppo": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO, "sbx:PPO", "bare"]),
+    "pendulum": Row("KLPPO", "Pendulum-v1, rescaled", PPO, 2048, 16_384, ["rltools", "bare"]),
     "native": Row(
         "KLPPO",
         "CartPole-v1",
         PPO | {"n_steps": 32},
         2048,
         32_768,
-        {"rejax": 1.5},
+        ["rejax"],
         "64 native envs",
         {"n_envs": 64, "native": True},
     ),
-    "hopper": Row("KLPPO", "Hopper-v5", PPO, 2048, 6144, {"bare": 0.7, SB3_PPO: None}),
-    "warehouse": Row("KLPPO", "Warehouse", PPO, 4096, 4096, {"sb3_contrib:MaskablePPO": 7}, "Dict, masks"),
-    "trpo": Row("TRPO", "CartPole-v1", {}, 2048, 8192, {"release": 2, "sb3_contrib:TRPO": None}),
-    "soft_pg": Row("SoftPG", "CartPole-v1", {}, 2048, 20_000, {"release": 2}, "its defaults"),
+    "hopper": Row("KLPPO", "Hopper-v5", PPO, 2048, 6144, ["bare", SB3_PPO]),
+    "warehouse": Row("KLPPO", "Warehouse", PPO, 4096, 4096, ["sb3_contrib:MaskablePPO"], "Dict, masks"),
+    "trpo": Row("TRPO", "CartPole-v1", {}, 2048, 8192, ["sb3_contrib:TRPO"]),
+    "soft_pg": Row("SoftPG", "CartPole-v1", {}, 2048, 20_000, ["bare"], "its defaults"),
     "a2c": Row(
         "SoftPG",
         "CartPole-v1",
         A2C,
         400,
         20_000,
-        {"release": 2, "stable_baselines3:A2C": None},
+        ["stable_baselines3:A2C"],
         "A2C's defaults, 8 envs",
         {"n_envs": 8},
     ),
-    "dqn": Row("SoftDQN", "CartPole-v1", DQN, 400, 10_000, {"release": 2.5, SB3_DQN: None, "sbx:DQN": None}),
-    "lander": Row(
-        "SoftDQN", "LunarLander-v3", WIDE_DQN, 200, 1000, {"release": 1.3, SB3_DQN: None, "sbx:DQN": None}, "256×256"
-    ),
+    "dqn": Row("SoftDQN", "CartPole-v1", DQN, 400, 10_000, [SB3_DQN, "sbx:DQN"]),
+    "lander": Row("SoftDQN", "LunarLander-v3", WIDE_DQN, 200, 1000, [SB3_DQN, "sbx:DQN"], "256×256"),
     "soft_ql": Row(
-        "SoftQL", "Pendulum-v1", {}, 150, 20_000, {"stable_baselines3:SAC": 1.5}, "time to −200", {"what": "reach"}
+        "SoftQL", "Pendulum-v1", {}, 150, 20_000, ["stable_baselines3:SAC"], "time to −200", {"what": "reach"}
     ),
-    "predict": Row("KLPPO", "CartPole-v1", {}, 200, 5000, {SB3_PPO: 15}, "`predict`", {"what": "predict"}),
-    "callback": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "a callback", {"watched": True}),
-    "normalize": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, {SB3_PPO: None}, "`VecNormalize`", {"normalize": True}),
+    "predict": Row("KLPPO", "CartPole-v1", {}, 200, 5000, [SB3_PPO], "`predict`", {"what": "predict"}),
+    "callback": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO], "a callback", {"watched": True}),
+    "normalize": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO], "`VecNormalize`", {"normalize": True}),
     "priorities": Row(
         "SoftDQN",
         "CartPole-v1",
         {"prioritized_replay": True},
         2000,
         10_000,
-        {"uniform": 0.7},
+        ["uniform"],
         "a million prioritised rows",
         {"filled": True},
     ),
@@ -113,14 +108,14 @@ ROWS = {
         LSTM_PPO,
         1024,
         1024,
-        {"sb3_contrib:RecurrentPPO": 2},
+        ["sb3_contrib:RecurrentPPO"],
         "`MlpLstmPolicy`",
         {"policy": "MlpLstmPolicy"},
         "autograd",
     ),
-    "awr": Row("AWR", "CartPole-v1", {}, 2048, 8192, {SB3_PPO: None}, "a plugin's loss"),
-    "autograd": Row("KLPPO", "CartPole-v1", PPO, 2048, 4096, {SB3_PPO: None}, "autograd", engine="autograd"),
-    "cnn": Row("KLPPO", "images", CNN_PPO, 128, 384, {SB3_PPO: None}, "`CnnPolicy`", engine="autograd"),
+    "awr": Row("AWR", "CartPole-v1", {}, 2048, 8192, [SB3_PPO], "a plugin's loss"),
+    "autograd": Row("KLPPO", "CartPole-v1", PPO, 2048, 4096, [SB3_PPO], "autograd", engine="autograd"),
+    "cnn": Row("KLPPO", "images", CNN_PPO, 128, 384, [SB3_PPO], "`CnnPolicy`", engine="autograd"),
 }
 NAMES = {
     "uniform": "itself, drawing uniformly",
@@ -128,20 +123,19 @@ NAMES = {
     "rltools": "RLtools",
     "sbx": "SBX",
     "stable_baselines3": "SB3",
-    "release": RELEASE,
 }
 
 
-def check_out_release(folder):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+def check_out(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="tar")
     return folder
 
 
-def measure(row, workers, repeats, only):
+def measure(row, workers, repeats):
     """The sides take turns, so that a drift in the machine's speed falls on all of them."""
-    peers = [side for side, goal in row.peers.items() if row.job(side, 0)[0] in workers and (goal or not only)]
+    peers = ["commit"] if "commit" in workers else [side for side in row.peers if row.job(side, 0)[0] in workers]
     rates = {side: [] for side in ["ours", *peers]}
     for seed in range(repeats):
         for side, found in rates.items():
@@ -154,26 +148,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--goals", action="store_true", help="only the peers against which there is a goal")
+    parser.add_argument("--against", metavar="COMMIT", help="time each row against this commit, in place of its peers")
     for peer in ("sbx", "rltools", "rejax"):
         parser.add_argument(f"--{peer}", metavar="PYTHON", help="the interpreter of an environment that has it")
     options = parser.parse_args()
-    print("| class | work | ours | peer | its figure | ratio (range) | goal |\n|---|---|--:|---|--:|--:|--:|")
+    print("| class | work | ours | peer | its figure | ratio (range) |\n|---|---|--:|---|--:|--:|")
     with ExitStack() as stack:
-        release = check_out_release(stack.enter_context(tempfile.TemporaryDirectory()))
-        commands = {"ours": (sys.executable,), "release": (sys.executable, release)}
+        commands = {"ours": (sys.executable,)}
+        if options.against:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            commands["commit"] = (sys.executable, check_out(options.against, folder))
         commands |= {peer: (python,) for peer in ("sbx", "rltools", "rejax") if (python := getattr(options, peer))}
         workers = {name: stack.enter_context(Worker(*command)) for name, command in commands.items()}
         for row in map(ROWS.get, options.rows):
-            rates = measure(row, workers, options.repeats, options.goals)
+            rates = measure(row, workers, options.repeats)
             ours = rates.pop("ours")
             lead = [row.ours, ", ".join(filter(None, [row.env_id, row.note])), figure(ours)]
             for side, theirs in rates.items():
                 ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-                name = " ".join(NAMES.get(part, part) for part in side.split(":"))
-                spread = f"**{median(ratios):.2f}×** ({min(ratios):.1f}–{max(ratios):.1f})"
-                goal = f"{row.peers[side]}×" if row.peers[side] else ""
-                print(f"| {' | '.join([*lead, name, figure(theirs), spread, goal])} |", flush=True)
+                name = options.against or " ".join(NAMES.get(part, part) for part in side.split(":"))
+                spread = f"**{median(ratios):.2f}×** ({min(ratios):.2f}–{max(ratios):.2f})"
+                print(f"| {' | '.join([*lead, name, figure(theirs), spread])} |", flush=True)
                 lead = ["", "", ""]
 
 

@@ -8,8 +8,8 @@ import time
 from statistics import median
 from timeit import timeit
 
-from tests.benchmarks.speed import ROWS, SB3_DQN, SB3_PPO
-from tests.benchmarks.worker import Worker, build
+from benchmarks.speed import ROWS, SB3_DQN, SB3_PPO
+from benchmarks.worker import Worker, build
 
 PEERS = {"KLPPO": SB3_PPO, "SoftDQN": SB3_DQN}
 PPO = ROWS["ppo"]._replace(steps=20_480)

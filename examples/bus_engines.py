@@ -72,4 +72,4 @@ if __name__ == "__main__":
     decisions, fit = estimate(read(sys.argv[1]))
     print(fit.summary())
     print("standard errors from the outer product:", fit.outer_product_errors.round(3))
-    draw(decisions, fit).savefig(Path(__file__).parents[1] / "images" / "bus_engines.png", dpi=110)
+    draw(decisions, fit).savefig(Path(__file__).parents[1] / "docs" / "images" / "bus_engines.png", dpi=110)
