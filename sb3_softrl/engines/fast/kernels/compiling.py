@@ -1,6 +1,8 @@
 """Compiling the kernels once for each machine, and loading them in every later process."""
 
 import hashlib
+import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -79,24 +81,45 @@ def _prepare() -> None:
         raise RuntimeError("The fast engine is compiled: unset NUMBA_DISABLE_JIT, or use engine='autograd'")
     folder, notice = _cache_folder(), "sb3_softrl is compiling its fast engine, which takes up to half a minute"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with nullcontext() if _is_whole(folder) else FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                print(f"{notice}, once. The result is kept in {folder}.", file=sys.stderr)
+            # Where Numba cannot write, it turns to another folder, in which stale code would go unnoticed.
+            for inside, _, _ in os.walk(folder):
+                tempfile.TemporaryFile(dir=inside).close()
+            _compile(folder)
+            if not _is_whole(folder):
+                (folder / "checksum").write_bytes(_checksum(folder))
     except OSError as error:
-        print(f"{notice}. To keep the result, set NUMBA_CACHE_DIR to a writable folder: {error}", file=sys.stderr)
-        return _compile(None)
-    if not (ready := (folder / "ready").exists()):
-        print(f"{notice}, once. The result is kept in {folder}.", file=sys.stderr)
-    with nullcontext() if ready else FileLock(folder / "lock"):
-        _compile(folder)
-        (folder / "ready").touch()
+        advice = "To keep the result, set NUMBA_CACHE_DIR to a writable folder with free space"
+        print(f"{notice}. {advice}: {error}", file=sys.stderr)
+        _compile(None)
+
+
+def _checksum(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.nb[ic]")))).digest()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Numba checks nothing that it reads, and damaged machine code can crash the process or give wrong numbers."""
+    try:
+        return (folder / "checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
 
 
 def _compile(folder: Path | None) -> None:
     config: Any = numba.config
     for dispatcher, signature in _KERNELS:
-        if dispatcher.signatures:  # An earlier call got this far before Ctrl-C.
+        if dispatcher.signatures:  # An earlier call got this far, before Ctrl-C or a failed write.
+            dispatcher.disable_compile()
             continue
-        if folder is not None:
+        if folder is None:
+            dispatcher._cache.disable()
+        else:
             others, config.CACHE_DIR = config.CACHE_DIR, str(folder)
             try:
                 dispatcher.enable_caching()
