@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := .venv/.core
 READY := .venv/.ready
 
 # Small networks are fastest on one thread, and the tests run one process per core.
@@ -11,15 +12,21 @@ export MKL_NUM_THREADS := 1
 
 install: $(READY)
 
-# torch goes in first and alone, so that no other package gets to choose its build.
-$(READY): pyproject.toml constraints.txt
+# The pip of Python 3.10 takes too long to resolve the extras. torch goes in first and alone, so that no other package
+# gets to choose its build.
+$(CORE): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(READY): $(CORE)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Train, save, load and evaluate. `train` prints the new run's folder.
-demo: $(READY)
+demo: $(CORE)
 	run=$$($(BIN)/softrl train --algo kl_ppo --env CartPole-v1 --seed 0) && $(BIN)/softrl evaluate "$$run"
 
 test: $(READY)
@@ -29,18 +36,20 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # Each dependency that a user installs, at the lowest version that pyproject.toml allows. On Linux, that release of
-# torch brings several GB of CUDA libraries. That of Gymnasium compiles Box2D, with swig and a C++ compiler. That of
-# rl_zoo3 asks for an older huggingface_hub than transformers does, so it goes in first and the other's choice stands.
-.venv-oldest/.ready: pyproject.toml
-	$(PYTHON) -m venv --clear .venv-oldest
+# torch brings several GB of CUDA libraries. That of Gymnasium compiles Box2D, with swig and a C++ compiler. Those of
+# rl_zoo3 and transformers need different versions of huggingface_hub, so each gets an environment of its own.
+.venv-oldest-%/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^docs/p' pyproject.toml | grep -v '^docs' \
-		| grep -oE '[A-Za-z][][A-Za-z0-9_.-]*>=[0-9.]+' | sed 's/\[.*\]//; s/>=/==/' > .venv-oldest/bounds.txt
-	.venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt swig wheel -e ".[zoo]"
-	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" .venv-oldest/bin/pip install --quiet -c .venv-oldest/bounds.txt -e ".[test]"
+		| grep -oE '[A-Za-z][][A-Za-z0-9_.-]*>=[0-9.]+' | sed 's/\[.*\]//; s/>=/==/' > $(@D)/bounds.txt
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1" "setuptools>=77" swig
+	PATH="$(CURDIR)/$(@D)/bin:$$PATH" $(@D)/bin/pip install --quiet --no-build-isolation box2d-py==2.3.5
+	$(@D)/bin/pip install --quiet -c $(@D)/bounds.txt -e ".[test,$*]"
 	touch $@
 
-test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest -q -n 2 --dist worksteal
+test-oldest: .venv-oldest-zoo/.ready .venv-oldest-lm/.ready
+	.venv-oldest-zoo/bin/pytest -q -n 2 --dist worksteal --ignore tests/finetune
+	.venv-oldest-lm/bin/pytest -q -n 2 --dist worksteal tests/finetune
 
 # SB3's own tests, from its source distribution, with this package's classes in place of SB3's.
 compat: $(READY)
