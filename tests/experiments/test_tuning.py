@@ -85,7 +85,7 @@ def test_each_built_in_search_space_gives_a_config_that_trains(algo, tmp_path, s
 def test_the_manuals_search_space_is_searched(tmp_path, started, monkeypatch):
     code = (ROOT / "docs/tuning.md").read_text("utf-8").partition("```python")[2].partition("```")[0]
     small = {**TINY, "n_timesteps": 64, "trials": 1, "hyperparams": {"n_steps": 64}, "log_folder": tmp_path}
-    monkeypatch.setattr("sb3_softrl.experiments.tuning.search.tune", lambda *args, **kw: tune(*args, **kw | small))
+    monkeypatch.setattr("sb3_softrl.experiments.tune", lambda *args, **kw: tune(*args, **kw | small))
     exec(code, names := {})
     width = names["result"].study.best_params["width"]
     assert names["result"].finalists[1][0].run.config["policy_kwargs"] == {"net_arch": [width, width]}
