@@ -197,7 +197,7 @@ def test_other_spellings_give_the_same_config(resolve, content):
         ("- a\n- b\n", "key: value"),
         pytest.param(CLEAN + "#" * MAX_BYTES, "larger than the limit of 256 KiB", id="size"),
         pytest.param("a: " + "[" * 50_000, f"nested more than {MAX_DEPTH}", id="depth"),
-        pytest.param("a: &a [*a]", "needs a finished &a", id="cycle"),
+        pytest.param("a: &a [*a]", "an alias stands inside its own anchor", id="cycle"),
         pytest.param(
             "k0: &k0 1\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i}, ' * 9}]\n" for i in range(12)),
             "more than 100,000 values",

@@ -2,12 +2,12 @@
 
 import io
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, ScalarNode, events
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
@@ -22,6 +22,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, or an alias stands inside its own anchor"
 _PYTHON = "tag:yaml.org,2002:python/"
 # Text copied from a web page often has these. To YAML they are letters, so they would undo the indentation.
 _NBSP = "\N{NO-BREAK SPACE}"
@@ -80,87 +81,64 @@ _Representer.add_representer(tuple, lambda self, data: self.represent_sequence(f
 _Representer.add_representer(Name, lambda self, data: self.represent_scalar(f"{_PYTHON}name:{data}", ""))
 
 
-@dataclass
-class _Node:
-    """A value's extent once its aliases are expanded."""
-
-    anchor: str | None = None
-    is_mapping: bool = False
-    size: int = 1
-    height: int = 0
-    children: int = 0
-    key_lines: dict[str, int] = field(default_factory=dict)
-
-
-def _check_structure(stream: Iterable[Any]) -> set[str]:
-    """
-    Enforce the limits before anything is built. ruamel.yaml also overlooks a duplicate key beside a ``<<`` merge.
-
-    :return: The top-level keys whose values define an anchor.
-    """
-    anchored: set[str] = set()
-    stack = [_Node()]
-    anchors: dict[str, _Node] = {}
-    for event in stream:
-        line = event.start_mark.line + 1
-        if getattr(event, "anchor", None) and not isinstance(event, events.AliasEvent) and len(stack) > 1:
-            anchored.update(list(stack[1].key_lines)[-1:])
-        if isinstance(event, events.CollectionStartEvent):
-            stack.append(_Node(event.anchor, isinstance(event, events.MappingStartEvent)))
-            anchors.pop(event.anchor, None)
-            if len(stack) - 1 > MAX_DEPTH:
-                raise ExperimentError(f"line {line}: nested more than {MAX_DEPTH} levels deep")
-            continue
-        if isinstance(event, events.CollectionEndEvent):
-            node = stack.pop()
-            node.height += 1
-        elif isinstance(event, events.AliasEvent):
-            if event.anchor not in anchors:
-                raise ExperimentError(f"line {line}: *{event.anchor} needs a finished &{event.anchor} above it")
-            node = anchors[event.anchor]
-        elif isinstance(event, events.ScalarEvent):
-            node = _Node(event.anchor)
-            _check_key(stack[-1], event.value, line)
-        else:
-            continue
-        if node.anchor:
-            anchors[node.anchor] = node
-        parent = stack[-1]
-        parent.children += 1
-        parent.size += node.size
-        parent.height = max(parent.height, node.height)
-        if len(stack) - 1 + node.height > MAX_DEPTH:
-            raise ExperimentError(f"line {line}: nested more than {MAX_DEPTH} levels deep")
-        if parent.size > MAX_VALUES:
-            raise ExperimentError(f"line {line}: more than {MAX_VALUES:,} values once aliases are expanded")
-    return anchored
-
-
-def _check_key(parent: _Node, text: str, line: int) -> None:
-    if not parent.is_mapping or parent.children % 2:
+def _walk(node: Node, depth: int = 1) -> Iterator[Node]:
+    """Every node, once for each alias that leads to it."""
+    yield node
+    if isinstance(node, ScalarNode):
         return
-    if _NBSP in text:
-        raise ExperimentError(f"line {line}: {_NBSP_ADVICE}")
-    if text in parent.key_lines:
-        raise ExperimentError(f"duplicate key {text!r} on lines {parent.key_lines[text]} and {line}; keep one of them")
-    parent.key_lines[text] = line
+    if depth > MAX_DEPTH:
+        raise ExperimentError(f"line {_line(node)}: {_TOO_DEEP}")
+    for child in chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value:
+        yield from _walk(child, depth + 1)
 
 
-def _reader() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner, yaml.Resolver, yaml.Constructor = _Scanner, _Resolver, _Constructor
-    return yaml
+def _line(node: Node) -> int:
+    return node.start_mark.line + 1
+
+
+def _check_structure(root: Node) -> None:
+    """Enforce the limits before anything is built. ruamel.yaml also overlooks a duplicate key beside a ``<<`` merge."""
+    for count, node in enumerate(_walk(root), start=1):
+        if count > MAX_VALUES:
+            raise ExperimentError(f"more than {MAX_VALUES:,} values once aliases are expanded")
+        lines: dict[str, int] = {}
+        for key in _keys(node):
+            if _NBSP in key.value:
+                raise ExperimentError(f"line {_line(key)}: {_NBSP_ADVICE}")
+            if key.value in lines:
+                where = f"on lines {lines[key.value]} and {_line(key)}"
+                raise ExperimentError(f"duplicate key {key.value!r} {where}; keep one of them")
+            lines[key.value] = _line(key)
+
+
+def _keys(node: Node) -> dict[Node, Node]:
+    """The plain keys of a mapping, with their values."""
+    pairs = node.value if isinstance(node, MappingNode) else []
+    return {key: value for key, value in pairs if isinstance(key, ScalarNode)}
+
+
+def _defines_anchor(key: Node, value: Node) -> bool:
+    """An alias leads to a node that stands above the key."""
+    return any(node.anchor and node.start_mark.index > key.start_mark.index for node in _walk(value))
 
 
 def parse_mapping(content: bytes) -> tuple[dict[Any, Any], set[str]]:
     """Parse a file whose top level is a mapping. Also return the keys whose values define an anchor."""
     if len(content) > MAX_BYTES:
         raise ExperimentError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner, yaml.Resolver, yaml.Constructor = _Scanner, _Resolver, _Constructor
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ReusedAnchorWarning)
-            anchored = _check_structure(_reader().parse(content))
-            data = _reader().load(content)
+            root = yaml.compose(content)
+        if root is None:
+            raise ExperimentError("the file is empty")
+        _check_structure(root)
+        anchored = {key.value for key, value in _keys(root).items() if _defines_anchor(key, value)}
+        data = yaml.constructor.construct_document(root)
+    except RecursionError:
+        raise ExperimentError(_TOO_DEEP) from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = f"line {mark.line + 1}: not valid YAML: {error.problem or error.context}"
