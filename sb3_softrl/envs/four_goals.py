@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.common.rules import integer
+
 _SPEED = 0.25
 _WALL = 1.5
 
@@ -26,11 +28,9 @@ class FourGoals(gym.Env[np.ndarray, np.ndarray]):
     """How near the point must come to a goal."""
 
     def __init__(self, max_steps: int = 30) -> None:
-        if isinstance(max_steps, bool) or not isinstance(max_steps, int | np.integer) or max_steps < 1:
-            raise ValueError(f"max_steps must be an integer of at least 1, got {max_steps!r}")
         self.observation_space = spaces.Box(-_WALL, _WALL, (2,), np.float32)
         self.action_space = spaces.Box(-1, 1, (2,), np.float32)
-        self._max_steps = max_steps
+        self._max_steps = integer(1)("max_steps", max_steps)
         self._position: np.ndarray | None = None
         self._steps = 0
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import sparse
 
+from sb3_softrl.common.rules import FRACTION
 from sb3_softrl.envs.tabular_env import TabularEnv
 from sb3_softrl.tabular import TabularMDP
 from sb3_softrl.tabular.plotting import MOVES
@@ -49,8 +50,7 @@ class GridWorld(TabularEnv):
     ) -> None:
         if isinstance(layout, str) or len({len(row) for row in layout}) != 1:
             raise ValueError(f"layout must be a list of strings of one length, got {layout!r}")
-        if not 0 <= slip <= 1:
-            raise ValueError(f"slip must be between 0 and 1, got {slip}")
+        FRACTION("slip", slip)
         payments = {**_REWARDS, **(rewards or {})}
         characters = "".join(layout)
         if unknown := sorted(set(characters) - set(payments)):

@@ -1,6 +1,5 @@
-"""Argument checks shared by the exact solvers."""
+"""Checks of the arrays that the exact solvers are given."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -8,26 +7,6 @@ from numpy.typing import ArrayLike
 
 # Loose enough for probabilities that were computed in float32.
 SUM_TOLERANCE = 1e-5
-
-
-def check_gamma(gamma: float) -> None:
-    if not isinstance(gamma, Real) or not 0 <= gamma <= 1:
-        raise ValueError(f"gamma must be between 0 and 1, got {gamma!r}")
-
-
-def check_non_negative(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 <= value < np.inf:
-        raise ValueError(f"{name} must be a finite number, 0 or more, got {value!r}")
-
-
-def check_positive(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 < value < np.inf:
-        raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
-
-
-def check_count(name: str, value: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{name} must be an integer, 1 or more, got {value!r}")
 
 
 def as_floats(name: str, value: ArrayLike) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from sb3_softrl.tabular._checks import as_floats, check_count, locate, normalized
+from sb3_softrl.common.rules import integer
+from sb3_softrl.tabular._checks import as_floats, locate, normalized
 from sb3_softrl.tabular.mdp import TabularMDP
 
 
@@ -80,7 +81,7 @@ def as_policy(mdp: TabularMDP, policy: ArrayLike | Model, horizon: int | None) -
     table = normalized("policy", table, ("step", "state", "action")[-table.ndim :])
     if horizon is None:
         return table, len(table) if table.ndim == 3 else None
-    check_count("horizon", horizon)
+    horizon = integer(1)("horizon", horizon)
     if table.ndim == 3 and len(table) != horizon:
         raise ValueError(f"policy has {len(table)} steps, but horizon is {horizon}")
     return np.broadcast_to(table, (horizon, *shape)), horizon

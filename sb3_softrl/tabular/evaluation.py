@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sb3_softrl.common.rules import FRACTION, NON_NEGATIVE
 from sb3_softrl.tabular._chains import ConvergenceError, accumulate, reachable, state_chain
-from sb3_softrl.tabular._checks import check_gamma, check_non_negative
 from sb3_softrl.tabular._policies import Model, PriorLike, as_log_prior, as_policy, divergence
 from sb3_softrl.tabular.mdp import TabularMDP
 from sb3_softrl.tabular.planning import Plan, action_values
@@ -28,8 +28,8 @@ def soft_policy_evaluation(
     :param horizon: The number of steps, or ``None`` for no limit.
     :raises ConvergenceError: If ``gamma`` is 1 and the policy collects soft reward for ever from some state.
     """
-    check_gamma(gamma)
-    check_non_negative("temperature", temperature)
+    FRACTION("gamma", gamma)
+    NON_NEGATIVE("temperature", temperature)
     log_prior = as_log_prior(mdp, prior)
     policy, horizon = as_policy(mdp, policy, horizon)
 
@@ -68,7 +68,7 @@ def occupancy(
     :return: (S, A). No action is taken in a terminal state, so its row is 0.
     :raises ConvergenceError: If ``gamma`` is 1 and an episode can go on for ever.
     """
-    check_gamma(gamma)
+    FRACTION("gamma", gamma)
     policy, horizon = as_policy(mdp, policy, horizon)
 
     if horizon is not None:

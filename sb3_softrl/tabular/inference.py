@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 
+from sb3_softrl.common.rules import POSITIVE, integer
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
-from sb3_softrl.tabular._checks import as_floats, check_count, check_positive
+from sb3_softrl.tabular._checks import as_floats
 from sb3_softrl.tabular._policies import PriorLike, as_log_prior, safe_log
 from sb3_softrl.tabular._segments import segment_logsumexp
 from sb3_softrl.tabular.mdp import TabularMDP
@@ -101,8 +102,8 @@ def infer(mdp: TabularMDP, horizon: int, temperature: float = 1.0, prior: PriorL
     :param temperature: τ > 0.
     :param prior: The distribution of actions before conditioning, as in `soft_value_iteration`.
     """
-    check_count("horizon", horizon)
-    check_positive("temperature", temperature)
+    horizon = integer(1)("horizon", horizon)
+    POSITIVE("temperature", temperature)
     log_prior = as_log_prior(mdp, prior)
     if log_prior is None:
         log_prior = np.zeros(mdp.rewards.shape, order="F")

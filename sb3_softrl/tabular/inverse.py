@@ -12,13 +12,10 @@ from scipy import sparse
 from scipy.optimize import minimize
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
+from sb3_softrl.common.rules import FRACTION, NON_NEGATIVE, POSITIVE, integer
 from sb3_softrl.tabular._checks import (
     as_floats,
-    check_count,
     check_finite,
-    check_gamma,
-    check_non_negative,
-    check_positive,
 )
 from sb3_softrl.tabular._demonstrations import Demonstrations, count_steps, with_masks
 from sb3_softrl.tabular._likelihood import Likelihood
@@ -135,13 +132,13 @@ def fit_reward(
         weights in units of τ and each feature scaled to a largest magnitude of 1.
     :param max_iterations: The most L-BFGS iterations.
     """
-    check_gamma(gamma)
-    check_positive("temperature", temperature)
-    check_non_negative("l2", l2)
-    check_positive("tolerance", tolerance)
-    check_count("max_iterations", max_iterations)
+    FRACTION("gamma", gamma)
+    POSITIVE("temperature", temperature)
+    NON_NEGATIVE("l2", l2)
+    POSITIVE("tolerance", tolerance)
+    max_iterations = integer(1)("max_iterations", max_iterations)
     if horizon is not None:
-        check_count("horizon", horizon)
+        horizon = integer(1)("horizon", horizon)
     elif gamma == 1:
         raise ValueError("gamma=1 needs a horizon: without one, some of the rewards tried have unbounded values")
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sb3_softrl.common.rules import FRACTION, NON_NEGATIVE, integer
 from sb3_softrl.estimators.soft_maximum import soft_maximum, soft_policy
 from sb3_softrl.tabular import _chains
 from sb3_softrl.tabular._chains import ConvergenceError, accumulate, reachable, state_chain
-from sb3_softrl.tabular._checks import check_count, check_gamma, check_non_negative
 from sb3_softrl.tabular._policies import PriorLike, as_log_prior
 from sb3_softrl.tabular.mdp import TabularMDP
 
@@ -58,13 +58,13 @@ def soft_value_iteration(
     :param max_iterations: The most backups to make when there is no horizon.
     :raises ConvergenceError: If the values are unbounded, or need more iterations.
     """
-    check_gamma(gamma)
-    check_non_negative("temperature", temperature)
-    check_non_negative("tolerance", tolerance)
-    check_count("max_iterations", max_iterations)
+    FRACTION("gamma", gamma)
+    NON_NEGATIVE("temperature", temperature)
+    NON_NEGATIVE("tolerance", tolerance)
+    max_iterations = integer(1)("max_iterations", max_iterations)
     planner = Planner(mdp, gamma, temperature, as_log_prior(mdp, prior))
     if horizon is not None:
-        check_count("horizon", horizon)
+        horizon = integer(1)("horizon", horizon)
         return planner.finite(mdp.rewards, horizon)
     return planner.infinite(mdp.rewards, np.zeros(mdp.n_states), tolerance, max_iterations)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_softrl.tabular._checks import check_count
+from sb3_softrl.common.rules import integer
 from sb3_softrl.tabular._policies import Model, as_policy, safe_log
 from sb3_softrl.tabular._segments import draw, segment_members
 from sb3_softrl.tabular.mdp import TabularMDP
@@ -66,7 +66,7 @@ def roll_out(
     tilt: Callable[[int, np.ndarray], np.ndarray | float],
 ) -> Trajectories:
     """Follow a (T, S, A) policy, with the odds of each outcome at step t multiplied by ``exp(tilt(t, outcomes))``."""
-    check_count("n", n)
+    n = integer(1)("n", n)
     rng = np.random.default_rng(seed)
     horizon = len(policy)
     states, actions, rewards = np.empty((n, horizon + 1), int), np.full((n, horizon), -1), np.zeros((n, horizon))

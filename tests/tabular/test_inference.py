@@ -153,9 +153,9 @@ def test_a_path_that_looks_hopeless_half_way_keeps_its_posterior():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"horizon": 0}, "horizon must be an integer, 1 or more, got 0"),
+        ({"horizon": 0}, "horizon must be an integer of at least 1, got 0"),
         ({"horizon": 2.5}, "horizon must be an integer"),
-        ({"temperature": 0}, "temperature must be a finite number above 0"),
+        ({"temperature": 0}, "temperature must be a positive number"),
         ({"prior": "flat"}, "got 'flat'"),
         ({"prior": [1, 0, 0]}, r"prior must have shape \(2,\) or \(1, 2\)"),
         ({"prior": [0.5, 0.6]}, "prior must sum to 1, got 1.1 at state 0"),

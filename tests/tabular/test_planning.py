@@ -191,7 +191,7 @@ def test_an_endless_episode_is_an_error_only_where_a_sum_diverges():
     ("solver", "arguments", "message"),
     [
         (soft_value_iteration, {"gamma": 1.5}, "gamma must be between 0 and 1, got 1.5"),
-        (soft_value_iteration, {"temperature": -1}, "temperature must be a finite number, 0 or more, got -1"),
+        (soft_value_iteration, {"temperature": -1}, "temperature must be a finite number of at least 0, got -1"),
         (soft_value_iteration, {"temperature": np.nan}, "got nan"),
         (soft_value_iteration, {"horizon": 0}, "horizon must be an integer"),
         (occupancy, {"policy": [1]}, r"policy must hold probabilities, shape \(1, 2\)"),
