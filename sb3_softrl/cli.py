@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import shlex
 import signal
 import sys
 import warnings
@@ -95,7 +94,7 @@ def _train(**options: Any) -> int:
     options.setdefault("progress", True)
     try:
         if "resume" in options:
-            if fixed := sorted(set(options) - {"resume", "device", "num_threads", "progress"}):
+            if fixed := sorted(set(options) - {"resume", "device", "num_threads", "progress", "gym_packages", "safe"}):
                 flag = "--" + fixed[0].replace("_", "-")
                 raise ExperimentError(f"--resume keeps the run's settings, so it takes no {flag}; -i starts a new run")
             run = experiments.resume(options.pop("resume"), **options)
@@ -106,7 +105,9 @@ def _train(**options: Any) -> int:
     except KeyboardInterrupt as stop:
         if not isinstance(stop, experiments.TrainingInterrupted):
             raise
-        _logger.info("Training %s. To go on: softrl train --resume %s", stop, shlex.quote(str(stop.run.path)))
+        from sb3_softrl.experiments.runs.trust import resume_command
+
+        _logger.info("Training %s. To go on: %s", stop, resume_command(stop.run))
         return 128 + stop.signal_number
     _print_path(run.path)
     return 0
@@ -187,7 +188,7 @@ def _zoo(command: str, arguments: list[str]) -> int:
 
 def _add_env_options(add: Callable[..., Any], device: str = "auto") -> None:
     add("--env-kwargs", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="arguments for the env")
-    add("--gym-packages", nargs="+", action="extend", metavar="MODULE", help="import these first, to register envs")
+    add("--gym-packages", nargs="+", action="extend", metavar="MODULE", help="import these first, and trust them")
     add("--device", help=f"the PyTorch device (default: {device})")
 
 
@@ -259,7 +260,6 @@ def _add_evaluate_options(add: Callable[..., Any]) -> None:
     add("--deterministic", action="store_true", help="take the most likely action, in Atari and MiniGrid too")
     add("--seed", type=int, help="default: 0")
     add("--json", dest="as_json", action="store_true", help="print the result as JSON")
-    add("--safe", action="store_true", help="run no code from the files; refuse those that need it")
     add("--video", metavar="FILE", help="film the episodes into a .mp4, .webm or .gif")
     add("--algo", help="a name from `softrl list`; needed for a model that SB3's own save() wrote")
     add("--env", help="an env id; needed for a model that no run saved")
@@ -306,6 +306,9 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
         sub.set_defaults(handler=handler)
+        if name not in ("plot", "list", "zoo"):
+            trust = "--no-safe lets the files run code; pass it only for files that you trust (default: --safe)"
+            sub.add_argument("--safe", action=argparse.BooleanOptionalAction, help=trust)
         return sub.add_argument
 
     _add_train_options(command("train", _train, "train an algorithm, or resume a run"))
@@ -354,8 +357,9 @@ def _plain_messages() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``softrl`` with ``argv`` and return its exit status."""
     options = vars(_parser().parse_args(argv))
-    # As under `python -m`, a config may name a wrapper or an env in the current folder.
-    if not options.get("safe") and os.getcwd() not in sys.path:
+    # As under `python -m`, the user may name a module in the current folder. A run's files alone may not.
+    only_opens = options.keys() & {"path", "resume", "folder", "runs"} and not options.keys() & {"gym_packages", "env"}
+    if not (only_opens and options.get("safe", True)) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     with _plain_messages():
         try:

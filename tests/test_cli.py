@@ -98,7 +98,6 @@ def test_a_zip_of_plain_sb3_is_evaluated_with_algo(softrl):
     assert "mean return 5.00" in softrl(f"{command} --algo ppo").out
     assert "loaded as dqn" in softrl(f"{command} --algo dqn", status=1).err
     assert "not saved by kl_ppo" in softrl(f"{command} --algo kl_ppo", status=1).err
-    assert "ppo models are pickles" in softrl(f"{command} --algo ppo --safe", status=1).err
     assert "--device foo can't be used" in softrl(f"{command} --algo ppo --device foo", status=1).err
     assert type(load_run("plain.zip", algo="ppo", env="Pay-v0")[0]) is PPO
     assert "trained with kl_ppo, not ppo" in softrl(f"evaluate {softrl(TRAIN).out} --algo ppo", status=1).err

@@ -212,11 +212,6 @@ class MixtureMultiInputPolicy(MixturePolicy):
     _default_extractor = CombinedExtractor
 
 
-# Pickles name a class by its module, and so stay the same wherever this file moves.
-for _policy in (MixturePolicy, MixtureCnnPolicy, MixtureMultiInputPolicy):
-    _policy.__module__ = "sb3_softrl.core.mixture_policy"
-
-
 def _split_layers(net_arch: Any) -> tuple[list[int], list[int]]:
     """The hidden layers of the proposal and of a critic."""
     parts: list[Any] = [net_arch.get("pi"), net_arch.get("qf")] if isinstance(net_arch, dict) else [net_arch] * 2

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import gymnasium as gym
@@ -186,9 +187,10 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         check_arguments(self, self._rules)
         self._check_combinations()
         self._setup_lr_schedule()
-        if "_saved_normalizer" in vars(self):
-            self._normalizer = KeptNormalizer(vars(self).pop("_saved_normalizer"))
-        random_state = vars(self).pop("_random_state", None)
+        parts = vars(self).pop("_saved_parts", {})
+        if "vec_normalize" in parts:
+            self._normalizer = KeptNormalizer(parts["vec_normalize"])
+        random_state = parts.get("random")
         # A loaded model disturbs neither the process's generators nor, if its episodes go on, the env's.
         loaded = random_state is not None and random_state["seed"] == self.seed
         goes_on = loaded and self._last_obs is not None
@@ -213,7 +215,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         self._prior = self._build_prior(self.prior)
         self._blueprint = Blueprint(self.policy, self.policy_class, self.policy_kwargs)
         self._assignments = self._watch_arguments()
-        units = vars(self).pop("_saved_units", None)
+        units = parts.get("units")
         self._scaling = Scaling() if units is None else Scaling.from_saved(units)
         if units is None:
             self._autoscaler.start()
@@ -221,6 +223,12 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         if self.engine == "numpy" and self._engine.name != "numpy":
             raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
         self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env) if self.env else ())
+
+    def _parts(self) -> dict[str, Any]:
+        """What ``save`` asks for its ``state()``. ``load`` hands those to ``_setup_model``, in ``_saved_parts``."""
+        normalizer = SimpleNamespace(state=lambda: self._normalizer.to_save(self._vec_normalize_env))
+        units = SimpleNamespace(state=self._autoscaler.to_save)
+        return {"random": self._random, "vec_normalize": normalizer, "units": units}
 
     def _check_tensorboard(self) -> None:
         if self.tensorboard_log is not None and not self._custom_logger and find_spec("tensorboard") is None:

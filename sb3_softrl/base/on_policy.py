@@ -52,7 +52,7 @@ from sb3_softrl.engines.sequences import Sequences, observations_in, order_of, r
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
-from sb3_softrl.storage.archive import was_squashed
+from sb3_softrl.storage.archive import saved_state
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
@@ -273,7 +273,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
         super().set_parameters(load_path_or_dict, exact_match, device)
-        if not isinstance(load_path_or_dict, dict) and was_squashed(load_path_or_dict) != self._squashed:
+        source = load_path_or_dict
+        if not isinstance(source, dict) and bool(saved_state(source).get("_squashed")) != self._squashed:
             self._warn_once(
                 "One of the two models has Box actions at temperature > 0, and so a tanh-squashed policy, and the "
                 "other has not. The same weights will give other actions."

@@ -23,6 +23,7 @@ from sb3_softrl.common.vec_normalize import describe_normalizer, detached_normal
 from sb3_softrl.engines.autograd.networks import AutogradEngine
 from sb3_softrl.engines.selection import policy_engine
 from sb3_softrl.engines.sequences import Sequences, recalled
+from sb3_softrl.storage.stock_file import load_any
 
 _SHAPE_CHANGED = (
     "With a model or a function as the prior, no wrapper outside VecNormalize may change the observations' shape. "
@@ -49,7 +50,7 @@ def frozen_copy(model: Any, device: th.device) -> BaseAlgorithm:
     model.save(file)
     small: dict[str, Any] = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
     with preserved_globals(device):
-        frozen = type(model).load(file, device=device, **(small if hasattr(model, "replay_buffer") else {}))
+        frozen = load_any(type(model), file, False, device=device, **(small if hasattr(model, "replay_buffer") else {}))
     statistics = describe_normalizer(model.get_vec_normalize_env())
     if statistics is not None:
         frozen._vec_normalize_env = detached_normalizer(statistics)

@@ -1,7 +1,6 @@
 """The half of an off-policy algorithm that keeps a replay buffer, and fills it from an env."""
 
 import copy
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +15,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.agent.masks import mask_source
 from sb3_softrl.base.algorithm import SoftAlgorithm
-from sb3_softrl.common.atomic import open_for_saving
 from sb3_softrl.data import replay
 from sb3_softrl.data.replay_masks import keep_masks, plain_class, write_masks
 from sb3_softrl.data.rollout_buffers import widen_actions
@@ -91,20 +89,20 @@ class ReplayingAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
             self._prepare_for_masks()
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
-        """Pickle the replay buffer. Whatever goes wrong meanwhile, a file already at ``path`` stays whole.
+        """Save the replay buffer. Whatever goes wrong meanwhile, a file already at ``path`` stays whole.
 
         :param path: A path, to which ``.pkl`` is added if it has no suffix, or an open binary file.
         """
-        with open_for_saving(path, ".pkl") as file:
-            write_buffer(self.replay_buffer, file)
+        write_buffer(self.replay_buffer, path)
 
-    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
-        """Replace the replay buffer with a saved one. If that fails, the present one stays. The file is a pickle.
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True, *, safe: bool = True) -> None:
+        """Replace the replay buffer with a saved one. If that fails, the present one stays.
 
         :param path: What ``save_replay_buffer`` was given.
         :param truncate_last_traj: With HER, take the episodes in progress as ended.
+        :param safe: Run and import nothing on the file's word. ``False`` is for your own files.
         """
-        read_buffer(path, self, partial(super().load_replay_buffer, truncate_last_traj=truncate_last_traj))
+        self.replay_buffer = read_buffer(path, self, truncate_last_traj, safe)
         self._prepare_for_masks()
 
     # Collecting.

@@ -51,16 +51,10 @@ def keep_masks(buffer: Any, parts: Sequence[slice], wanted: bool) -> bool:
     """Let a buffer take masks, if they are ``wanted`` or it holds some, and say whether it does."""
     if type(buffer).__bases__[0] is _TakesMasks:
         return True
-    in_columns = len(parts) == 1 and buffer.action_dim > 1
-    if not (parts and (wanted or in_columns or hasattr(buffer, "forbidden"))):
+    if not (parts and (wanted or hasattr(buffer, "forbidden"))):
         return False
     if not hasattr(buffer, "forbidden"):
         buffer.forbidden = np.zeros((buffer.buffer_size, buffer.n_envs, 2, parts[-1].stop), bool)
-    if in_columns:  # Files of the first release hold the flags in further columns, after the action.
-        used = buffer.actions[: buffer.size()]
-        buffer.forbidden[: len(used)] = used[..., 1:].reshape(buffer.forbidden[: len(used)].shape)
-        buffer.actions, buffer.action_dim = np.zeros((buffer.buffer_size, buffer.n_envs, 1), np.int64), 1
-        buffer.actions[: len(used)] = used[..., :1]
     buffer.__class__ = _taking_masks(buffer.__class__, tuple((part.start, part.stop) for part in parts))
     return True
 

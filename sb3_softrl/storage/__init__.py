@@ -1,3 +1,3 @@
-"""The model file, and the normaliser that goes with it."""
+"""The files of models and replay buffers. Reading one runs none of its code, unless the caller says so."""
 
 __all__: list[str] = []

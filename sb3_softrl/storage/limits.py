@@ -16,9 +16,14 @@ MAX_ARRAY_BYTES = 2**27
 MAX_NESTED_PRIORS = 50
 
 
-class LimitError(ValueError):
-    def __init__(self, label: object, excess: str) -> None:
-        super().__init__(f"{label} cannot be loaded with safe=True: {excess}. If you trust the file, use safe=False.")
+class UnsafeError(ValueError):
+    """Only ``safe=False`` opens the file."""
+
+    def __init__(self, label: object, reason: str) -> None:
+        super().__init__(
+            f"{label} cannot be opened safely: {reason}. "
+            "If you trust the file, pass safe=False, or --no-safe to softrl."
+        )
 
 
 def check_unpacked_size(label: str, archive: zipfile.ZipFile, size: int) -> None:
@@ -31,9 +36,9 @@ def check_unpacked_size(label: str, archive: zipfile.ZipFile, size: int) -> None
         # What a zip within holds uncompressed has been counted already, as the size of that zip.
         unpacked += max(0, sum(member.file_size for member in members) - (archive.start_dir if depth else 0))
         if unpacked > allowed:
-            raise LimitError(label, f"it unpacks to over {allowed >> 20} MiB, the limit for a file of its size")
+            raise UnsafeError(label, f"it unpacks to over {allowed >> 20} MiB, the limit for a file of its size")
         if depth > MAX_NESTED_PRIORS + 1:
-            raise LimitError(label, f"its priors are nested over {MAX_NESTED_PRIORS} deep")
+            raise UnsafeError(label, f"its priors are nested over {MAX_NESTED_PRIORS} deep")
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise zipfile.BadZipFile("a member is neither stored nor deflated")
         inner = (member for member in members if member.filename.endswith((".pth", ".zip")))
@@ -43,7 +48,7 @@ def check_unpacked_size(label: str, archive: zipfile.ZipFile, size: int) -> None
 def check_sizes(label: str, attributes: Mapping[str, Any], limits: Mapping[str, int]) -> None:
     for name, limit in limits.items():
         if isinstance(size := attributes.get(name), int | float) and size > limit:
-            raise LimitError(label, f"it asks for {name}={size}, and the limit is {limit:,}; pass a lower {name}=")
+            raise UnsafeError(label, f"it asks for {name}={size}, and the limit is {limit:,}; pass a lower {name}=")
 
 
 def _tensors(value: Any) -> Iterator[th.Tensor]:
@@ -61,7 +66,7 @@ def networks_within(label: str, weights: Any) -> Iterator[None]:
     """
     tensors = list(_tensors(weights))
     if any(one.layout != th.strided or one.is_meta or one.nbytes > one.untyped_storage().nbytes() for one in tensors):
-        raise LimitError(label, "it holds a tensor without the numbers to fill it")
+        raise UnsafeError(label, "it holds a tensor without the numbers to fill it")
     held = sum({one.untyped_storage().data_ptr(): one.numel() for one in tensors}.values())
     thread, asked = threading.get_ident(), []
 
@@ -69,7 +74,7 @@ def networks_within(label: str, weights: Any) -> Iterator[None]:
         if threading.get_ident() == thread:
             asked.append(parameter.numel())
             if sum(asked) > 2 * held + 10_000 or len(asked) > min(2 * len(tensors) + 100, 10_000):
-                raise LimitError(label, f"it asks for larger networks than its {held:,} saved numbers can fill")
+                raise UnsafeError(label, f"it asks for larger networks than its {held:,} saved numbers can fill")
 
     with register_module_parameter_registration_hook(count):
         yield

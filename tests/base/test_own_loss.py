@@ -210,10 +210,9 @@ class Bent(th.nn.Tanh):
     pass
 
 
-def test_a_class_declares_what_else_is_safe_to_load(monkeypatch):
+def test_a_subclass_with_classes_of_its_own_loads_without_pickle(monkeypatch):
     class Mine(AWR):
         policy_aliases = AWR.policy_aliases | {"DeepPolicy": Deep}
-        safe_classes = (Bent,)
 
     arguments = {"n_steps": 16, "temperature": 0.1, "policy_kwargs": {"activation_fn": Bent}}
     model = Mine("DeepPolicy", Noise(), prior=Mine("DeepPolicy", Noise()), **arguments).learn(16)
@@ -222,9 +221,6 @@ def test_a_class_declares_what_else_is_safe_to_load(monkeypatch):
     loaded = Mine.load(file, safe=True)
     assert (type(loaded.policy), type(loaded.prior), loaded.policy.activation_fn) == (Deep, Mine, Bent)
     np.testing.assert_array_equal(weights(loaded), weights(model))
-    Mine.safe_classes = ()
-    with pytest.raises(ValueError, match=r"safe=True: policy_kwargs\['activation_fn'\] is the class"):
-        Mine.load(file, safe=True)
 
 
 @pytest.mark.parametrize("watched", [False, True])

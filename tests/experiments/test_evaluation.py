@@ -14,7 +14,7 @@ from sb3_softrl import KLPPO, load
 from sb3_softrl.experiments import Evaluation, ExperimentError, Run, evaluate, load_run, plot, report, resume
 from sb3_softrl.experiments.runs import episodes, restoring
 from sb3_softrl.experiments.runs.logs import read_curves
-from tests.experiments.toys import MODULE, quick
+from tests.experiments.toys import quick
 
 FORMAT_1 = Path(__file__).with_name("run_format_1")
 
@@ -112,24 +112,10 @@ def test_what_is_not_a_model_is_a_clear_error(tmp_path, cartpole):
 def test_safe_gives_the_same_result_and_unpickles_nothing(tmp_path, monkeypatch):
     params = {"normalize": True, "learning_rate": "lin_0.01", "env_wrapper": "gymnasium.wrappers.TimeAwareObservation"}
     run = quick(tmp_path, env="CartPole-v1", params=params, gym_packages=[])
-    expected = evaluate(run.path, episodes=3)
+    expected = evaluate(run.path, episodes=3, safe=False)
     for name in ("pickle.loads", "pickle.load", "cloudpickle.loads"):
         monkeypatch.setattr(name, lambda *_, **__: pytest.fail("unpickled"))
     assert evaluate(run.path, episodes=3, safe=True) == expected
-
-
-@pytest.mark.parametrize(
-    ("algo", "options", "message"),
-    [
-        ("ppo", {}, "ppo models are pickles"),
-        ("kl_ppo", {"gym_packages": [MODULE]}, "gym_packages names"),
-        ("kl_ppo", {"params": {"env_wrapper": {f"{MODULE}.Scale": {"factor": 1}}}}, "not one of the stock wrappers"),
-    ],
-)
-def test_safe_refuses_what_would_run_code(algo, options, message, tmp_path):
-    run = quick(tmp_path, algo, "CartPole-v1", **{"gym_packages": [], **options})
-    with pytest.raises(ExperimentError, match=message):
-        evaluate(run.path, safe=True)
 
 
 def altered(run, target, name, content, compression=zipfile.ZIP_DEFLATED):
@@ -144,7 +130,7 @@ def altered(run, target, name, content, compression=zipfile.ZIP_DEFLATED):
     ("config", "message"),
     [
         ("frame_stack: 1e9", "frame_stack is 1,000,000,000"),
-        ("frame_stack: 5000", "--safe: frame_stack is 5,000"),
+        ("frame_stack: 5000", "--no-safe: frame_stack is 5,000"),
         ("vec_env_wrapper: {stable_baselines3.common.vec_env.VecFrameStack: {n_stack: '1e3'}}", "n_stack is 1,000"),
         ("env_wrapper: [&a {gymnasium.wrappers.FrameStackObservation: 'dict(stack_size=9)'}, *a, *a]", "size is 729"),
         ("env_wrapper: {stable_baselines3.common.atari_wrappers.AtariWrapper: {screen_size: 9999}}", "screen_size"),
@@ -163,7 +149,10 @@ def test_safe_refuses_the_sizes_of_a_files_config_before_it_builds_anything(
 
 def test_a_large_argument_is_trusted_once_the_user_repeats_it(cartpole, tmp_path):
     path = altered(cartpole, tmp_path / "a.zip", "run/config.yml", "env_kwargs: {max_episode_steps: 1e12}")
-    assert evaluate(path, safe=True, env_kwargs={"max_episode_steps": 10**12}).returns == evaluate(path).returns
+    assert (
+        evaluate(path, safe=True, env_kwargs={"max_episode_steps": 10**12}).returns
+        == evaluate(path, safe=False).returns
+    )
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_the_command_outlives_compiled_code_and_worker_processes(how, vec_env, s
 
 @pytest.fixture
 def no_room_for_buffers(monkeypatch):
-    def fail(model, path):
+    def fail(model, path, **_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
     return lambda: monkeypatch.setattr(checkpoints, "_save_buffer", fail)
@@ -260,8 +260,8 @@ def test_a_log_line_that_a_full_disk_cut_is_dropped(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("algo", ["soft_dqn", "dqn"])
 def test_only_the_used_rows_of_a_buffer_are_written(algo, tmp_path):
-    run = quick(tmp_path, algo, params={"buffer_size": 10**6}, save_replay_buffer=True)
-    assert (run.path / "replay_buffer.pkl").stat().st_size < 20_000
+    (path,) = interrupted(tmp_path, algo, {"buffer_size": 10**6}).path.glob("checkpoint_replay_buffer_*")
+    assert path.stat().st_size < 20_000
 
 
 @pytest.mark.parametrize("pay", [np.nan, -np.inf, 1e200])

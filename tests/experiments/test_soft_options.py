@@ -88,7 +88,7 @@ def test_a_prior_may_depend_on_the_state(form, tmp_path):
         tmp_path, "soft_dqn", {"prior": prior, "temperature": 1e4}, 40, env="FrozenLake-v1", n_timesteps=64
     )
     (tmp_path / "habit.npy").unlink()
-    model = load_run(resume(run.path).path)[0]
+    model = load_run(resume(run.path, gym_packages=[MODULE]).path, gym_packages=[MODULE])[0]
     assert model.action_probabilities(np.arange(16)) == pytest.approx(table, abs=1e-3)
 
 
@@ -132,7 +132,9 @@ def test_resuming_needs_no_prior_file(tmp_path):
     old = quick(tmp_path / "old")
     run = interrupted(tmp_path, params={"prior": old.model_path, "temperature": 0.1})
     old.model_path.unlink()
-    assert type(load_run(resume(run.path).path)[0].prior).__name__ == "KLPPO"
+    assert (
+        type(load_run(resume(run.path, gym_packages=[MODULE]).path, gym_packages=[MODULE])[0].prior).__name__ == "KLPPO"
+    )
 
 
 @pytest.mark.parametrize(("algo", "lines"), [("soft_dqn", []), ("soft_pg", ["n_steps: 8"])])

@@ -49,7 +49,9 @@ def test_an_inherited_buffer_samples_as_the_config_says(tmp_path):
 
 def test_policy_kwargs_that_yaml_cannot_hold_are_left_out(tmp_path, caplog):
     KLPPO("MlpPolicy", "Pay-v0", policy_kwargs={"activation_fn": lambda: nn.ELU()}, seed=0).save(tmp_path / "mine")
-    assert "policy_kwargs" not in Run.open(quick(tmp_path, trained_agent=tmp_path / "mine").path).config
+    with pytest.raises(ExperimentError, match=r"activation_fn'\] is the function.*--no-safe"):
+        quick(tmp_path, trained_agent=tmp_path / "mine")
+    assert "policy_kwargs" not in Run.open(quick(tmp_path, trained_agent=tmp_path / "mine", safe=False).path).config
     assert "config.yml can't hold it" in caplog.text
 
 

@@ -116,9 +116,6 @@ def test_the_zoo_trains_enjoys_and_tunes_our_algorithms_and_we_read_its_folders(
             with pytest.raises(ExperimentError, match="start from its zip with -i"):
                 resume(run)
 
-    with subtests.test("its pickled normaliser is refused by --safe"), pytest.raises(ExperimentError, match="a pickle"):
-        evaluate(logs / "trpo/CartPole-v1_1", safe=True)
-
     with subtests.test("a report covers its folders"):
         assert report(logs).read_text().count("| CartPole-v1 |") == 3
 

@@ -20,7 +20,7 @@ def test_an_env_without_velocity_is_the_plain_one_with_zeros(name, kept):
     assert "rl_zoo3" not in sys.modules
 
 
-def test_the_zoos_packages_are_imported_for_an_unknown_env_but_not_on_an_untrusted_files_word(tmp_path, monkeypatch):
+def test_the_zoos_packages_are_imported_for_an_unknown_env(tmp_path, monkeypatch):
     (tmp_path / "arcade.py").write_text(f"import gymnasium\ngymnasium.register('Arcade-v0', '{MODULE}:Pay')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(zoo_envs, "PACKAGES", ("not_installed", "arcade"))
@@ -30,9 +30,6 @@ def test_the_zoos_packages_are_imported_for_an_unknown_env_but_not_on_an_untrust
 
     run = quick(tmp_path, env="Arcade-v0", gym_packages=[])
     forget()
-    with pytest.raises(ExperimentError, match=r"unknown env 'Arcade-v0'.*--gym-packages"):
-        evaluate(run.path, safe=True)
-    assert "arcade" not in sys.modules
     assert evaluate(run.path, episodes=1).mean == 5
     forget()
 

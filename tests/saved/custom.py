@@ -4,7 +4,7 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_softrl.core.mixture_policy import MixturePolicy
+from sb3_softrl.agent.mixture_policy import MixturePolicy
 from tests.support import Noise
 
 

@@ -7,28 +7,20 @@ import numpy as np
 import pytest
 
 from sb3_softrl import load
-from sb3_softrl.storage.archive import FORMAT_VERSION
 from tests.saved import features
 from tests.saved.custom import Rotating, SharedBodyPolicy, TwoComponents
 from tests.support import ALL, Noise, outputs, weights
 
 OWN_POLICIES = {"SoftQL_own_policy": TwoComponents, "KLPPO_own_policy": SharedBodyPolicy}
-every_version = pytest.mark.parametrize("folder", [Path(__file__).parent / f"v{n + 1}" for n in range(FORMAT_VERSION)])
-
-
-def skip_on_numpy_1():
-    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
-        pytest.skip("The frozen buffers are pickles of NumPy 2's arrays")
+every_version = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("v[0-9]*")))
 
 
 @every_version
 @pytest.mark.parametrize("name", [*ALL, "SoftDQN_masked", *OWN_POLICIES])
-@pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.filterwarnings("ignore:This model was trained with action masks")
-def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
+def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name):
     expected = json.loads((folder / "expected.json").read_text())[name]
-    own = {"policy_class": OWN_POLICIES[name]} if safe and name in OWN_POLICIES else None
-    model = load(folder / f"{name}.zip", device="cpu", safe=safe, custom_objects=own)
+    model = load(folder / f"{name}.zip", device="cpu")
     env = Rotating() if name == "SoftDQN_masked" else Noise(action_space=model.action_space)
     batch = np.float32(expected["observations"])
     if model.has_normalizer:
@@ -43,7 +35,6 @@ def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
 
     model.set_env(env)
     if "rewards" in expected:
-        skip_on_numpy_1()
         model.load_replay_buffer(folder / f"{name}.pkl")
         assert (model.replay_buffer.size(), model.replay_buffer.rewards.sum()) == (
             32,
@@ -56,7 +47,6 @@ def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name, safe):
 @every_version
 def test_a_saved_replay_buffer_keeps_its_masks(folder):
     """With Q = (100, 0, 0) everywhere and τ = 0, the target is r + 100·γ exactly where action 0 is allowed next."""
-    skip_on_numpy_1()
     model = load(folder / "SoftDQN_masked.zip", Rotating(), temperature=0.0, learning_rate=0.0, gamma=0.5)
     model.load_replay_buffer(folder / "SoftDQN_masked.pkl")
     model.learn(0)
@@ -72,13 +62,11 @@ def test_a_saved_replay_buffer_keeps_its_masks(folder):
 
 @every_version
 @pytest.mark.parametrize("name", features.ENVS)
-@pytest.mark.parametrize("safe", [False, True])
-def test_a_model_with_more_than_weights_acts_as_it_did_and_learns_on(folder, name, safe):
+def test_a_model_with_more_than_weights_acts_as_it_did_and_learns_on(folder, name):
     expected = json.loads((folder / "expected.json").read_text())[name]
-    model = load(folder / f"{name}.zip", features.ENVS[name](), device="cpu", safe=safe)
+    model = load(folder / f"{name}.zip", features.ENVS[name](), device="cpu")
     np.testing.assert_allclose(features.behaviour(name, model), expected["behaviour"], rtol=1e-4, atol=1e-4)
     if "priorities" in expected:
-        skip_on_numpy_1()
         model.load_replay_buffer(folder / f"{name}.pkl")
         assert model.replay_buffer.priorities[:32].ravel().tolist() == expected["priorities"]
     before = weights(model)

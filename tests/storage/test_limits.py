@@ -61,7 +61,7 @@ def nothing_large_is_filled(monkeypatch):
         ("KLPPO", {"arguments": {"n_steps": 10**7}, "state": {"n_envs": 10**5}}, "n_steps"),
         ("SoftDQN", {"arguments": {"buffer_size": 10**12}}, "pass a lower buffer_size="),
         ("SoftQL", {"arguments": {"n_particles": 10**9}}, "n_particles"),
-        ("KLPPO", {"state": {"_random_state": {}}}, "cannot be built"),
+        ("KLPPO", {"parts": {"random": {}}}, "cannot be built"),
     ],
 )
 def test_a_manifest_that_asks_for_too_much_is_refused(name, sections, message, nothing_large_is_filled):

@@ -1,8 +1,10 @@
+import io
 import json
 import pickle
 import sys
 import zipfile
 from collections import deque
+from importlib import import_module
 
 import cloudpickle
 import numpy as np
@@ -12,14 +14,18 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from stable_baselines3 import PPO
+from sb3_contrib import MaskablePPO
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import load
 from sb3_softrl.storage.codec import decode, encode
 from tests.storage.test_saving import rewrite
-from tests.support import BOX, IMAGE, Noise, observations, outputs, small, weights
+from tests.support import BOX, IMAGE, Each, Noise, observations, outputs, small, weights
 
 
 class OwnPolicy(ActorCriticPolicy):
@@ -58,47 +64,132 @@ def test_stock_models_load_without_pickle(policy, observation_space, action_spac
     assert loaded.learn(16).num_timesteps == 16
 
 
+class Marker:
+    """Unpickling it creates a file."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def reloaded(model, *args, **kwargs):
+    model.save(file := io.BytesIO())
+    return load(file, *args, **kwargs)
+
+
+@pytest.mark.parametrize("within", ["the model", "its prior", "a PPO prior"])
+def test_a_files_code_runs_only_if_it_is_trusted(within, tmp_path):
+    priors = {"its prior": lambda: small("TRPO"), "a PPO prior": lambda: PPO("MlpPolicy", Noise())}
+    model = small("KLPPO", temperature=1.0, prior=priors[within]() if within in priors else None)
+    (model.prior or model).note = Marker(tmp_path / "marker")
+    with pytest.raises(ValueError, match=r"note (is an instance of .*Marker|names _?io:open).*safe=False"):
+        reloaded(model)
+    assert not (tmp_path / "marker").exists()
+    loaded = reloaded(model, safe=False)
+    (loaded.prior or loaded).note.close()
+    assert (tmp_path / "marker").exists()
+
+
+def test_the_programs_own_classes_are_found_by_name(no_unpickling):
+    class Local(th.nn.Tanh):
+        pass
+
+    for activation in (OwnActivation, Local):
+        policy = reloaded(small("KLPPO", policy=OwnPolicy, policy_kwargs={"activation_fn": activation})).policy
+        assert (type(policy), policy.activation_fn) == (OwnPolicy, activation)
+
+
+def test_a_class_that_is_not_imported_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("import torch\nclass Bent(torch.nn.Tanh): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    small("KLPPO", policy_kwargs={"activation_fn": import_module("mine").Bent}).save(tmp_path / "agent")
+    del sys.modules["mine"]
+    with pytest.raises(ValueError, match=r"policy_kwargs names mine:Bent, which this program has not imported"):
+        load(tmp_path / "agent")
+    assert "mine" not in sys.modules
+    assert load(tmp_path / "agent", safe=False).policy.activation_fn is sys.modules.pop("mine").Bent
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "temperature", "clip_range"])
+def test_a_lambda_schedule_does_not_stop_a_load_and_learn_asks_for_it(name, no_unpickling):
+    model = small("KLPPO", **{name: lambda left: 0.1 + left / 7}).learn(16)
+    loaded, batch = reloaded(reloaded(model), Noise()), observations(model)
+    np.testing.assert_array_equal(outputs(loaded, batch), outputs(model, batch))
+    with pytest.raises(ValueError, match=rf"{name} was a function.*load\(path, {name}=\.\.\.\).*safe=False"):
+        loaded.learn(16)
+    setattr(loaded, name, 0.5)
+    assert loaded.learn(16).scheduled_value(name) == 0.5
+    for replacement in ({name: 0.25}, {"custom_objects": {name: 0.25}}):
+        assert reloaded(model, Noise(), **replacement).learn(16).scheduled_value(name) == 0.25
+
+
+def test_a_model_acts_at_the_temperature_that_its_lambda_had_reached():
+    model = small("SoftDQN", temperature=lambda left: 0.5 + left).learn(70, Each(lambda one: one.num_timesteps < 20))
+    loaded, batch = reloaded(model), observations(model)
+    assert loaded.current_temperature == pytest.approx(1.5 - 20 / 70)
+    np.testing.assert_array_equal(loaded.action_probabilities(batch), model.action_probabilities(batch))
+
+
+def test_a_function_that_acting_needs_must_be_passed_again():
+    def habit(batch):
+        return np.tile([0.2, 0.3, 0.5], (len(batch), 1))
+
+    model = small("SoftDQN", prior=habit, temperature=1e6)
+    with pytest.raises(ValueError, match=r"prior is the function .*habit.*safe=False"):
+        reloaded(model)
+    for options in ({"prior": habit}, {"safe": False}):
+        assert reloaded(model, **options).action_probabilities(np.zeros(3)) == pytest.approx([0.2, 0.3, 0.5], abs=1e-4)
+
+
 @pytest.mark.parametrize(
-    ("arguments", "field"),
+    "make",
     [
-        ({"learning_rate": lambda progress: 0.1}, "learning_rate is the function"),
-        ({"policy": OwnPolicy}, "policy_class is the class .*OwnPolicy"),
-        ({"policy_kwargs": {"activation_fn": OwnActivation}}, r"policy_kwargs\['activation_fn'\] is the class"),
+        lambda: small("SoftDQN", prior=small("TRPO"), temperature=lambda left: 0.5),
+        lambda: PPO("MlpPolicy", VecNormalize(make_vec_env(Noise)), lambda left: 0.01, 8, 8, seed=0).learn(8),
+        lambda: DQN("MlpPolicy", Noise(), buffer_size=8, seed=0).learn(8),
+        lambda: MaskablePPO("MlpPolicy", Noise(), seed=0),
     ],
 )
-def test_anything_else_is_refused_by_name(arguments, field, tmp_path, no_unpickling):
-    small("KLPPO", **arguments).save(tmp_path / "agent")
-    with pytest.raises(ValueError, match=f"safe=True: {field}"):
-        load(tmp_path / "agent", safe=True)
+def test_a_model_as_the_prior_comes_back(make):
+    model = small("SoftDQN", temperature=10.0, prior=make())
+    loaded, batch = reloaded(model, Noise()), observations(model)
+    assert type(loaded.prior) is type(model.prior)
+    np.testing.assert_array_equal(loaded.action_probabilities(batch), model.action_probabilities(batch))
+    copied = small("SoftDQN", temperature=10.0, prior=loaded.prior)
+    np.testing.assert_array_equal(copied.action_probabilities(batch), model.action_probabilities(batch))
+    assert loaded.learn(16).num_timesteps == 16
 
 
-def test_a_refused_field_can_be_replaced(tmp_path, no_unpickling):
-    model = small("KLPPO", learning_rate=lambda progress: 0.1)
-    model.save(tmp_path / "agent")
-    assert load(tmp_path / "agent", safe=True, custom_objects={"learning_rate": 0.5}).lr_schedule(1) == 0.5
-    assert load(tmp_path / "agent", safe=True, learning_rate=0.25).lr_schedule(1) == 0.25
+def test_attributes_of_stock_kinds_need_no_trust(no_unpickling):
+    model = small("SoftDQN").learn(16)
+    model.seen, model.rng, model.moments = {1, (2, b"x")}, np.random.default_rng(5), RunningMeanStd(0.5, (2,))
+    model.grid, model.names = np.arange(24.0).reshape(2, 3, 4).transpose(1, 0, 2) * 1j, np.array(["a", "bc"])
+    model.save(file := io.BytesIO(), include=["replay_buffer"])
+    loaded = load(file)
+    assert (loaded.seen, loaded.moments.count, loaded.names.tolist()) == ({1, (2, b"x")}, 0.5, ["a", "bc"])
+    assert loaded.rng.random() == np.random.default_rng(5).random()
+    np.testing.assert_array_equal(loaded.grid, model.grid)
+    np.testing.assert_array_equal(loaded.replay_buffer.observations, model.replay_buffer.observations)
 
 
-def test_a_prior_model_is_held_to_the_same_rule(tmp_path):
-    model = small("KLPPO", temperature=1.0, prior=small("SoftDQN", prior=small("TRPO")))
-    model.save(tmp_path / "stock")
-    batch = observations(model)
-    np.testing.assert_array_equal(
-        outputs(load(tmp_path / "stock", safe=True).prior, batch), outputs(model.prior, batch)
-    )
-    for prior in (small("TRPO", policy=OwnPolicy), PPO("MlpPolicy", Noise())):
-        small("KLPPO", prior=prior).save(tmp_path / "other")
-        with pytest.raises(ValueError, match="prior"):
-            load(tmp_path / "other", safe=True)
+def test_an_included_env_is_loaded_only_on_trust():
+    small("SoftPG", Noise(length=5)).save(file := io.BytesIO(), include=["env"])
+    with pytest.warns(UserWarning, match="env in The file is code"):
+        assert load(file).env is None
+    assert load(file, safe=False).env.get_attr("length") == [5]
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda manifest: manifest.update({"class": "canary:Algorithm"}),
-        lambda manifest: manifest["state"].update(env="canary:Env-v0"),
+        lambda manifest: manifest["arguments"].update(policy_class={"$": "class", "name": "subprocess:Popen"}),
+        lambda manifest: manifest["arguments"].update(policy_class={"$": "class", "name": "nn.Tanh"}),
+        lambda manifest: manifest["state"].update(x={":serialized:": ""}),
         lambda manifest: manifest["state"].update(_setup_model={"$": "class", "name": "nn.Tanh"}),
-        lambda manifest: manifest["arguments"].update(policy_class={"$": "class", "name": "canary.Policy"}),
+        lambda manifest: manifest["arguments"].update(policy_class={"$": "class", "name": "canary:Policy"}),
         lambda manifest: manifest["arguments"].update(gamma={"$": "record", "class": "nn.Tanh", "attributes": {}}),
         lambda manifest: manifest["state"].update(x={"$": "array", "dtype": "O", "shape": [1], "items": [1]}),
     ],
@@ -108,15 +199,20 @@ def test_an_edited_manifest_imports_nothing(change, tmp_path, monkeypatch, no_un
     monkeypatch.syspath_prepend(tmp_path)
     small("SoftPG").save(tmp_path / "agent.zip")
     rewrite(tmp_path / "agent.zip", "manifest.json", change)
-    with pytest.raises(ValueError, match=r"safe=True|not a stock value"):
+    with pytest.raises(ValueError, match=r"safe=False|not a stock value"):
         load(tmp_path / "agent.zip", safe=True)
     assert "canary" not in sys.modules
 
 
-def test_a_safe_model_does_not_log_where_the_file_says(tmp_path):
-    small("SoftPG", tensorboard_log=str(tmp_path / "board")).save(tmp_path / "agent")
-    load(tmp_path / "agent", Noise(), safe=True).learn(16)
-    assert not (tmp_path / "board").exists()
+def test_an_envs_id_in_a_file_is_not_made(tmp_path):
+    small("SoftPG").save(tmp_path / "agent.zip")
+    rewrite(tmp_path / "agent.zip", "manifest.json", lambda manifest: manifest["state"].update(env="CartPole-v1"))
+    with pytest.warns(UserWarning, match="was not loaded"):
+        assert load(tmp_path / "agent.zip").env is None
+
+
+def test_a_loaded_model_logs_where_it_did(tmp_path):
+    assert reloaded(small("SoftPG", tensorboard_log=str(tmp_path))).tensorboard_log == str(tmp_path)
 
 
 def test_an_oversized_manifest_is_refused_unread(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 import io
 import json
-import pickle
 import resource
 import signal
 import subprocess
@@ -12,10 +11,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_softrl
@@ -56,7 +52,7 @@ def test_the_file_is_an_sb3_zip_with_a_plain_manifest(name):
     np.testing.assert_array_equal(weights(other), weights(model))
 
     manifest = json.loads(zipfile.ZipFile(file).read("manifest.json"), parse_constant=pytest.fail)
-    assert (manifest["format_version"], manifest["algorithm"], manifest["pickled"]) == (1, name, {})
+    assert (manifest["format_version"], manifest["algorithm"], manifest["pickled"]) == (2, name, {})
     assert manifest["versions"]["numpy"] == np.__version__
     assert manifest["arguments"]["gamma"] == 0.9 and "num_timesteps" in manifest["state"]
     assert manifest["spaces"]["observation_space"]["$"] == "Box"
@@ -83,8 +79,6 @@ def test_a_subclass_is_found_and_its_parent_warns(tmp_path):
     assert type(load(tmp_path / "agent")) is Extended
     with pytest.warns(UserWarning, match="loaded as its parent SoftPG"):
         SoftPG.load(tmp_path / "agent")
-    with pytest.raises(ValueError, match="not in an installed plugin"):
-        load(tmp_path / "agent", safe=True)
     assert type(Extended.load(tmp_path / "agent", safe=True)) is Extended
 
 
@@ -103,7 +97,7 @@ def test_a_flipped_bit_in_the_weights_is_noticed(tmp_path):
     content = bytearray(path.read_bytes())
     content[content.index(model.policy.value_net.weight.detach().numpy().tobytes())] ^= 1
     path.write_bytes(content)
-    with pytest.raises(ValueError, match=r"policy\.pth fails its checksum"):
+    with pytest.raises(ValueError, match=r"damaged.*policy\.pth"):
         load(path)
 
 
@@ -158,7 +152,7 @@ def test_load_takes_new_arguments_and_checks_them(tmp_path):
 
 def test_a_lambda_is_saved_as_a_pickle(tmp_path):
     small("SoftPG", temperature=lambda progress: 0.25 * progress).save(tmp_path / "agent")
-    assert load(tmp_path / "agent").current_temperature == 0.25
+    assert load(tmp_path / "agent", safe=False).temperature(0.123) == 0.25 * 0.123
 
 
 SAVERS = [("save", "agent.zip"), ("save_replay_buffer", "buffer.pkl")]
@@ -241,17 +235,6 @@ def test_nan_weights_never_replace_a_checkpoint(tmp_path):
     assert np.isfinite(weights(sb3_softrl.load(tmp_path / "agent"))).all()
 
 
-def test_a_bad_replay_buffer_is_refused_and_the_present_one_stays(tmp_path):
-    model, path = small("SoftDQN").learn(16), tmp_path / "buffer.pkl"
-    small("SoftDQN", make_vec_env(Noise, 2)).save_replay_buffer(path)
-    with pytest.raises(ValueError, match="n_envs=2, but the model has 1"):
-        model.load_replay_buffer(path)
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match="truncated"):
-        model.load_replay_buffer(path)
-    assert model.replay_buffer.size() == 16
-
-
 def test_weights_come_over_from_another_optimizer(tmp_path):
     peer, model = A2C("MlpPolicy", Noise(), policy_kwargs={"net_arch": [8]}, device="cpu").learn(10), small("SoftPG")
     peer.save(tmp_path / "a2c")
@@ -269,27 +252,3 @@ def test_an_unsquashed_policy_does_not_silently_become_a_squashed_one(tmp_path):
         small("KLPPO", Noise(action_space=BOX), temperature=0.1).set_parameters(tmp_path / "agent")
     with pytest.raises(ValueError, match="needs a tanh-squashed policy"):
         load(tmp_path / "agent", temperature=0.1)
-
-
-class Marked(ReplayBuffer):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.marks = np.arange(self.buffer_size) == self.buffer_size - 1
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {},
-        {"optimize_memory_usage": True},
-        {"replay_buffer_class": Marked},
-        {"env": Noise(spaces.Dict({"a": BOX, "b": spaces.Discrete(2)})), "policy": "MultiInputPolicy"},
-    ],
-)
-def test_only_the_used_rows_of_a_replay_buffer_are_written_and_plain_pickle_restores_it(arguments):
-    model, file = small("SoftDQN", buffer_size=20_000, **arguments).learn(64), io.BytesIO()
-    model.save_replay_buffer(file)
-    assert file.tell() < 30_000 and b"sb3_softrl" not in file.getvalue()
-    loaded = pickle.loads(file.getvalue())
-    assert type(loaded) is type(model.replay_buffer)
-    np.testing.assert_equal(vars(loaded), vars(model.replay_buffer))

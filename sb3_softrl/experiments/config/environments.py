@@ -52,19 +52,23 @@ _CLOSE_SECONDS = 10.0
 _SIMULATORS = {"gymnasium.envs.box2d.": "Box2D", "gymnasium.envs.mujoco.": "mujoco"}
 
 
-def find_env(env_id: str, gym_packages: Sequence[str] = (), search: bool = True) -> EnvSpec:
+def import_packages(packages: Sequence[str]) -> None:
+    for package in packages:
+        with blame_setting(f"--gym-packages {package}", ImportError, ValueError, TypeError):
+            importlib.import_module(package)
+
+
+def find_env(env_id: str, gym_packages: Sequence[str] = ()) -> EnvSpec:
     """
     Import the packages that register envs, and look ``env_id`` up. It may be Gymnasium's ``module:Env-v0``.
 
-    :param search: For an unknown id, also import the packages that rl_zoo3 would.
+    For an unknown id, the packages that rl_zoo3 would import are imported too.
     """
     module, _, env_id = env_id.rpartition(":")
-    for package in [*gym_packages, *([module] if module else [])]:
-        with blame_setting(f"--gym-packages {package}", ImportError, ValueError, TypeError):
-            importlib.import_module(package)
+    import_packages([*gym_packages, *([module] if module else [])])
     if env_id not in gym.registry:
         zoo_envs.register_envs_without_velocity()
-    for package in zoo_envs.PACKAGES if search else ():
+    for package in zoo_envs.PACKAGES:
         if env_id not in gym.registry and find_spec(package):
             try:
                 importlib.import_module(package)

@@ -100,7 +100,9 @@ def _expand(name: str) -> str:
 
 def import_name(name: str) -> Any:
     """Import the class or function at a dotted path."""
-    path = _expand(name.strip())
+    from sb3_softrl.storage.migrations import present_path  # It imports NumPy, which `softrl --help` does without.
+
+    path = present_path(_expand(name.strip()))
     parent, _, last = path.rpartition(".")
     if not parent:
         raise ExperimentError(f"{name!r} needs its module in front, as in 'nn.ReLU' or 'my_package.{name}'")

@@ -41,7 +41,7 @@ class _Group:
     runs: list[_Scored]
 
 
-def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, *, safe: bool = True) -> Path:
     """
     Write ``report.md``, ``report.csv``, ``scores.csv`` and ``report.png`` for the runs in ``folder``, at any depth.
 
@@ -50,11 +50,12 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
 
     :param folder: The ``log_folder`` of a sweep, or a folder of several.
     :param output: The folder for the four files; by default ``folder``.
+    :param safe: Run no code from the files, and import nothing on their word. ``False`` is for files that you trust.
     :return: The path of ``report.md``.
     """
     require("matplotlib", "plot")
     root = Path(folder).expanduser()
-    scored, left_out = _score(run_folders(_walk(root)))
+    scored, left_out = _score(run_folders(_walk(root)), safe)
     errors = [reason for _, reason in left_out if reason != _UNFINISHED]
     if not (scored or errors):
         raise ExperimentError(f"{root} holds no finished run" if root.exists() else f"{root} does not exist")
@@ -97,7 +98,7 @@ def _walk(root: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _score(paths: list[Path]) -> tuple[list[_Scored], list[tuple[Path, str]]]:
+def _score(paths: list[Path], safe: bool) -> tuple[list[_Scored], list[tuple[Path, str]]]:
     scored, left_out = [], []
     for path in paths:
         try:
@@ -106,7 +107,7 @@ def _score(paths: list[Path]) -> tuple[list[_Scored], list[tuple[Path, str]]]:
             check_count("seed", run.seed, least=-1)
             if (score := read_score(run)) is None:
                 logger.info("Evaluating %s, which has no score yet", path)
-                score = measure_score(run)
+                score = measure_score(run, safe=safe)
             scored.append((run, score))
         except (Exception, SystemExit) as error:
             if not isinstance(error, ExperimentError) and is_from_users_code(error):

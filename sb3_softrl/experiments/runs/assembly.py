@@ -49,6 +49,7 @@ from sb3_softrl.experiments.runs.warm_start import WarmStart
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.plugins.registry import plugin_callbacks
 from sb3_softrl.storage.archive import DAMAGE
+from sb3_softrl.storage.stock_file import load_any
 
 logger = logging.getLogger(__name__)
 
@@ -60,13 +61,20 @@ def env_origin(run: Run, source: str) -> str:
 
 
 def assemble(
-    run: Run, source: str, progress: bool, resources: ExitStack, referee: Referee | None = None
+    run: Run,
+    source: str,
+    progress: bool,
+    resources: ExitStack,
+    referee: Referee | None,
+    safe: bool,
+    functions: dict[str, Any],
 ) -> tuple[BaseAlgorithm, Callable[..., Any], Supervisor, list[BaseCallback]]:
     """
     Build what ``run`` needs to learn, from its checkpoint if it has one. The second result trains, as ``learn``.
 
     :param source: The user's config file, for error messages; empty for a shipped one.
     :param resources: Takes over everything that must be closed.
+    :param functions: Arguments to use in place of those in the checkpoint.
     """
     cls: Any = get_algorithm(run.algo).cls
     options = run.options
@@ -80,7 +88,7 @@ def assemble(
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
 
-    start = WarmStart.of(run, options.trained_agent) if options.trained_agent and not state else None
+    start = WarmStart.of(run, options.trained_agent, safe) if options.trained_agent and not state else None
     normalize = _fresh_normalizer(run.config, training=True)
     if state.get("normalizer"):
         normalize = functools.partial(restore_normalizer, saved=state["normalizer"], training=True)
@@ -93,7 +101,10 @@ def assemble(
         callbacks = [build() for build in factories(run.config, "callback")]
         if not all(isinstance(callback, BaseCallback) for callback in callbacks):
             raise ExperimentError("callback must list subclasses of SB3's BaseCallback")
-        model = _resumed_model(cls, run, env, seed) if state else new_model(cls, run, env or data, start, data)
+        if state:
+            model = _resumed_model(cls, run, env, seed, safe, functions)
+        else:
+            model = new_model(cls, run, env or data, start, safe, data)
 
     callbacks += plugin_callbacks(run)
     model.set_logger(_logger(run))
@@ -170,10 +181,12 @@ def _fresh_normalizer(config: dict[str, Any], training: bool) -> Any:
     return functools.partial(VecNormalize, **options)
 
 
-def new_model(cls: Any, run: Run, env: Any, start: WarmStart | None, data: Dataset | None = None) -> BaseAlgorithm:
+def new_model(
+    cls: Any, run: Run, env: Any, start: WarmStart | None, safe: bool, data: Dataset | None = None
+) -> BaseAlgorithm:
     arguments = model_arguments(run.config, cls, env.action_space)
     if path := prior_path(run.config):
-        arguments["prior"] = load_prior(path, env, run.options.device)
+        arguments["prior"] = load_prior(path, env, run.options.device, safe)
     if data is not None and takes_demonstrations(cls):
         arguments["demonstrations"] = data if run.options.has_env else None
     elif (
@@ -214,11 +227,13 @@ def _policy_for(space: spaces.Space, policy: str | type, cls: Any) -> str | type
     return policy
 
 
-def _resumed_model(cls: Any, run: Run, env: VecEnv | None, seed: int) -> BaseAlgorithm:
+def _resumed_model(
+    cls: Any, run: Run, env: VecEnv | None, seed: int, safe: bool, functions: dict[str, Any]
+) -> BaseAlgorithm:
     with blame_setting(run.path / CHECKPOINT, *DAMAGE):
-        model = cls.load(run.path / CHECKPOINT, env=env, device=run.options.device)
+        model = load_any(cls, run.path / CHECKPOINT, safe, env=env, device=run.options.device, **functions)
     if has_own_buffer(model, run):
-        resume_buffer(model, run)
+        resume_buffer(model, run, safe)
     model.set_random_seed(seed)
     return model
 

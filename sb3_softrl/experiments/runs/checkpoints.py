@@ -14,13 +14,14 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame, describe
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.experiments.runs.logged import method_of
 from sb3_softrl.experiments.runs.logs import log_sizes
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_model
-from sb3_softrl.storage.replay_file import write_buffer
+from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,16 @@ def _remove_buffers(folder: Path, keep: Path | None = None) -> None:
         path.unlink()
 
 
-def _save_buffer(model: Any, path: Path) -> None:
-    with atomic_write(path) as file:
-        if type(model).save_replay_buffer is OffPolicyAlgorithm.save_replay_buffer:  # it would write every empty row
-            write_buffer(model.replay_buffer, file)
-        else:
+def _is_stock(model: Any, method: str) -> bool:
+    return getattr(type(model), method) is getattr(OffPolicyAlgorithm, method)
+
+
+def _save_buffer(model: Any, path: Path, for_the_zoo: bool = False) -> None:
+    """SB3's own classes pickle every row, filled or not. rl_zoo3 can give them nothing else."""
+    if _is_stock(model, "save_replay_buffer") and not for_the_zoo:
+        write_buffer(model.replay_buffer, path)
+    else:
+        with atomic_write(path) as file:
             model.save_replay_buffer(file)
 
 
@@ -91,10 +97,10 @@ def save_final(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
         with atomic_write(settings_dir(run) / NORMALIZER) as file:  # for rl_zoo3's tools
             pickle.dump(normalizer, file)
     if run.options.save_replay_buffer and has_own_buffer(model, run):
-        _save_buffer(model, run.path / REPLAY_BUFFER)
+        _save_buffer(model, run.path / REPLAY_BUFFER, for_the_zoo=True)
 
 
-def resume_buffer(model: OffPolicyAlgorithm, run: Run) -> None:
+def resume_buffer(model: OffPolicyAlgorithm, run: Run, safe: bool) -> None:
     """Give a checkpoint's model its replay buffer, or else an earlier one, or else time to fill a new one."""
     buffers, step = _buffers(run.path), model.num_timesteps
     newest = max((one for one in buffers if one <= step), default=None)
@@ -106,15 +112,20 @@ def resume_buffer(model: OffPolicyAlgorithm, run: Run) -> None:
     if newest < step:
         logger.warning("The checkpoint has no replay buffer of its own: using that of step %s", f"{newest:,}")
     try:
-        load_buffer(model, buffers[newest])
+        load_buffer(model, buffers[newest], safe)
     except ExperimentError as error:
         raise ExperimentError(f"{error}; delete it to resume without it") from error
 
 
-def load_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
+def load_buffer(model: Any, path: Path, safe: bool) -> None:
     """Load a replay buffer whose unfinished episodes will not go on, because the env starts afresh."""
-    with blame(f"{path} is damaged", pickle.UnpicklingError, EOFError, ValueError):
-        model.load_replay_buffer(path)
+    with blame("the replay buffer", pickle.UnpicklingError, EOFError, ValueError):
+        if isinstance(model, SoftAlgorithm):
+            model.load_replay_buffer(path, **({} if safe else {"safe": False}))  # type: ignore[attr-defined]
+        elif safe or _is_stock(model, "load_replay_buffer"):
+            model.replay_buffer = read_buffer(path, model, truncate_last_traj=True, safe=safe)
+        else:
+            model.load_replay_buffer(path)
     buffer: Any = model.replay_buffer
     if buffer.size() and buffer.handle_timeout_termination and not isinstance(buffer, HerReplayBuffer):
         # Marked as time-outs, they still bootstrap, and no n-step target runs on into the next episode.

@@ -33,6 +33,7 @@ def collect(
     gym_packages: Sequence[str] = (),
     device: str = "auto",
     progress: bool = False,
+    safe: bool = True,
 ) -> Path:
     """
     Write a ``Dataset`` of episodes, with the model and env that :func:`load_run` gives and that its arguments describe.
@@ -50,7 +51,7 @@ def collect(
     if (target := Path(output).expanduser()).suffix.lower() != ".npz" or target.is_dir():
         raise ExperimentError(f"-o must name a .npz file, got {output}")
     of_env = {"env": env, "env_kwargs": env_kwargs, "gym_packages": gym_packages}
-    model, venv, spec = restore(find_model(path, best), algo=algo, seed=seed, device=device, safe=False, **of_env)  # type: ignore[arg-type]
+    model, venv, spec = restore(find_model(path, best), algo=algo, seed=seed, device=device, safe=safe, **of_env)  # type: ignore[arg-type]
     try:
         model.set_random_seed(seed)
         with blame_setting(spec.id, ValueError, TypeError):
@@ -73,7 +74,7 @@ def estimate(
     best: bool = False,
     deterministic: bool = False,
     seed: int = 0,
-    safe: bool = False,
+    safe: bool = True,
     algo: str | None = None,
     device: str = "auto",
     num_threads: int = -1,

@@ -89,7 +89,7 @@ def evaluate(
     best: bool = False,
     deterministic: bool | None = None,
     seed: int = 0,
-    safe: bool = False,
+    safe: bool = True,
     video: str | os.PathLike[str] | None = None,
     algo: str | None = None,
     env: str | None = None,

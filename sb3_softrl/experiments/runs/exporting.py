@@ -13,18 +13,19 @@ from sb3_softrl.experiments.runs.restoring import find_model, load_model
 logger = logging.getLogger(__name__)
 
 
-def export(path: PathLike, output: PathLike, *, best: bool = False) -> Path:
+def export(path: PathLike, output: PathLike, *, best: bool = False, safe: bool = True) -> Path:
     """
     Export a model with its normaliser. The run's wrappers are not in the graph, and a warning names them.
 
     :param path: A run folder or a model's zip, of one of this package's classes or a subclass.
     :param output: The file to write. It ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``.
     :param best: Take the folder's best model, not its final one.
+    :param safe: Run no code from the files, and import nothing on their word. ``False`` is for files that you trust.
     :return: The file that was written.
     :raises ExperimentError: If the model can't be exported. An earlier file at ``output`` is then unchanged.
     """
     saved, target = find_model(path, best), Path(output).expanduser()
-    model = load_model(saved, "cpu") if has_manifest(saved.path) else None
+    model = load_model(saved, "cpu", safe) if has_manifest(saved.path) else None
     if not isinstance(model, SoftAlgorithm):
         raise ExperimentError(
             f"{saved.path} holds a model of {saved.algo or 'another library'}; "

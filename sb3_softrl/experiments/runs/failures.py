@@ -1,7 +1,6 @@
 """Say what stopped training, and where the model is."""
 
 import logging
-import shlex
 
 import torch as th
 
@@ -12,6 +11,7 @@ from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.errors import ExperimentError, is_from_users_code, one_line
 from sb3_softrl.experiments.runs.checkpoints import NO_SPACE
 from sb3_softrl.experiments.runs.folder import Run
+from sb3_softrl.experiments.runs.trust import resume_command
 
 logger = logging.getLogger(__name__)
 
@@ -46,5 +46,5 @@ def explain(error: BaseException, run: Run, kept: str, before_start: str | None)
     if isinstance(error, OSError) and error.errno in NO_SPACE and not (error.filename or is_from_users_code(error)):
         error.filename = str(run.path)  # one of its logs, which are written through open files
     if kept:
-        command = "" if run.finished else f" To go on: softrl train --resume {shlex.quote(str(run.path))}"
+        command = "" if run.finished else f" To go on: {resume_command(run)}"
         logger.warning("%s%s", kept, command)

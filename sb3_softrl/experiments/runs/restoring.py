@@ -1,7 +1,6 @@
 """Rebuild a saved model together with the environment that it expects."""
 
 import functools
-import inspect
 import logging
 import os
 import pickle
@@ -25,11 +24,12 @@ from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
     find_env,
+    import_packages,
     insists_on_masks,
     make_env,
     warn_of_lost_statistics,
 )
-from sb3_softrl.experiments.config.expressions import names_in, to_plain
+from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, ZOO_SCHEDULE_KEYS, check_zoo_value
 from sb3_softrl.experiments.config.sizes import check_sizes, check_untrusted_sizes
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting
@@ -38,25 +38,15 @@ from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, settings_dir
 from sb3_softrl.experiments.runs.hardware import check_device
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, has_manifest, read_config, read_state
+from sb3_softrl.experiments.runs.trust import check_names, trusted_functions
 from sb3_softrl.plugins import get_algorithm
 from sb3_softrl.storage.archive import DAMAGE
+from sb3_softrl.storage.classes import NeedsCodeError
+from sb3_softrl.storage.limits import UnsafeError
+from sb3_softrl.storage.pickles import unpickle
+from sb3_softrl.storage.stock_file import load_any
 
 logger = logging.getLogger(__name__)
-
-# Stock wrappers that only transform what passes through them: none writes a file or calls what it is given.
-_SAFE_WRAPPERS = {
-    "sb3_softrl.envs.InfoActionMask",
-    "sb3_contrib.common.wrappers.TimeFeatureWrapper",
-    "stable_baselines3.common.atari_wrappers.AtariWrapper",
-    "stable_baselines3.common.vec_env.VecFrameStack",
-    "gymnasium.wrappers.ClipAction",
-    "gymnasium.wrappers.ClipReward",
-    "gymnasium.wrappers.FlattenObservation",
-    "gymnasium.wrappers.FrameStackObservation",
-    "gymnasium.wrappers.RescaleAction",
-    "gymnasium.wrappers.TimeAwareObservation",
-    "gymnasium.wrappers.TimeLimit",
-}
 
 
 @dataclass(frozen=True)
@@ -142,24 +132,6 @@ def _env_config(config: dict[str, Any], source: Path) -> dict[str, Any]:
     return checked
 
 
-def _refuse_code(saved: SavedModel, trusted_packages: Sequence[str]) -> None:
-    """Stop if restoring the env would import or unpickle something on the file's word alone."""
-    named = [*saved.gym_packages, *(saved.env_id or "").split(":")[:-1]]
-    if packages := [package for package in named if package not in trusted_packages]:
-        raise ExperimentError(
-            f"--safe: gym_packages names {packages[0]!r}; if you trust it, pass --gym-packages. "
-            "The current folder is not searched, unless it is in PYTHONPATH."
-        )
-    for key in ("env_wrapper", "vec_env_wrapper"):
-        for entry in saved.config.get(key, []):
-            if (name := entry if isinstance(entry, str) else next(iter(entry))) not in _SAFE_WRAPPERS:
-                raise ExperimentError(f"--safe: {key} names {name!r}, which is not one of the stock wrappers")
-    if names := names_in(saved.config):
-        raise ExperimentError(f"--safe: the env's arguments name the class or function {names[0]!r}")
-    if isinstance(saved.normalizer, Path):
-        raise ExperimentError(f"--safe: the normaliser is in {saved.normalizer}, which is a pickle")
-
-
 def names_its_class(saved: SavedModel) -> bool:
     """A run records its algorithm and our classes record themselves. SB3's own ``save`` does neither."""
     return saved.algo is not None or has_manifest(saved.path)
@@ -175,16 +147,16 @@ def with_algo(saved: SavedModel, algo: str | None) -> SavedModel:
     return replace(saved, algo=algo)
 
 
-def load_model(saved: SavedModel, device: str = "auto", safe: bool = False) -> BaseAlgorithm:
+def load_model(saved: SavedModel, device: str, safe: bool) -> BaseAlgorithm:
     if saved.algo and issubclass(get_algorithm(saved.algo).cls, SoftAlgorithm) and not has_manifest(saved.path):
         raise ExperimentError(f"{saved.path} was not saved by {saved.algo}; give --algo the one that did, such as ppo")
     # SB3's classes don't check whose file they are given, and fail wherever it first differs from their own.
     where = f"{saved.path}, loaded as {saved.algo}" if saved.algo else saved.path
     with blame_setting(where, *SETUP_ERRORS, *DAMAGE, AttributeError, RuntimeError):
-        load: Any = sb3_softrl.load if saved.algo is None else get_algorithm(saved.algo).cls.load
-        if safe and "safe" not in inspect.signature(load).parameters:
-            raise ExperimentError(f"--safe: {saved.algo} models are pickles, and loading one runs code from the file")
-        load = functools.partial(load, saved.path, device=device, **({"safe": True} if safe else {}))
+        load: Any = (
+            sb3_softrl.load if saved.algo is None else functools.partial(load_any, get_algorithm(saved.algo).cls)
+        )
+        load = functools.partial(load, saved.path, device=device, safe=safe)
         try:
             return load(custom_objects=saved.replacements)
         except (AssertionError, ValueError) as error:
@@ -194,7 +166,16 @@ def load_model(saved: SavedModel, device: str = "auto", safe: bool = False) -> B
         return load(custom_objects={**saved.replacements, "replay_buffer_class": None, "replay_buffer_kwargs": {}})
 
 
-def normalizer_of(saved: SavedModel, model: Any, training: bool) -> Callable[[VecEnv], VecEnv] | None:
+def _zoo_normalizer(path: Path, safe: bool) -> dict[str, Any] | None:
+    with path.open("rb") as file, blame(f"{path} is damaged", pickle.UnpicklingError, EOFError, AttributeError):
+        try:
+            return describe_normalizer(unpickle(file, safe))
+        except NeedsCodeError as error:
+            refusal = UnsafeError(path, f"it {error}")
+    raise ExperimentError(str(refusal))
+
+
+def normalizer_of(saved: SavedModel, model: Any, training: bool, safe: bool) -> Callable[[VecEnv], VecEnv] | None:
     """Return what wraps a VecEnv in the normaliser that ``model`` had when it was saved, if it had one."""
     if getattr(model, "has_normalizer", False):
         return functools.partial(model.restore_normalizer, training=training)
@@ -202,8 +183,7 @@ def normalizer_of(saved: SavedModel, model: Any, training: bool) -> Callable[[Ve
     if isinstance(statistics, Path):
         if saved.path.stem != statistics.parent.name:
             logger.warning("rl_zoo3 keeps one normaliser per run, which may be newer than %s", saved.path.name)
-        with blame(f"{statistics} is damaged", pickle.UnpicklingError, EOFError):
-            statistics = describe_normalizer(pickle.loads(statistics.read_bytes()))
+        statistics = _zoo_normalizer(statistics, safe)
     if statistics is None:
         # SB3's on-policy classes set this attribute under VecNormalize only. Its off-policy ones always do.
         if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
@@ -239,17 +219,20 @@ def restore(
         raise ExperimentError(f"{saved.path} was not saved by a run, so it does not name its env; pass --env")
     saved = with_algo(saved, algo)
     if safe:
+        import_packages(trusted := [*gym_packages, *(env or "").split(":")[:-1]])
         with blame(saved.path):
-            _refuse_code(saved, gym_packages)
+            check_names(saved.config, [*saved.gym_packages, *env_id.split(":")[:-1]], trusted)
             unvouched = {k: v for k, v in saved.config.get("env_kwargs", {}).items() if k not in (env_kwargs or {})}
-            with blame("--safe"):
+            with blame("without --no-safe"):
                 check_untrusted_sizes({**saved.config, "env_kwargs": unvouched})
-    spec = find_env(env_id, [*saved.gym_packages, *gym_packages], search=not safe or env is not None)
+            if trusted and read_state(saved.path):
+                saved = replace(saved, replacements=trusted_functions(read_config(saved.path), trusted))
+    spec = find_env(env_id, [*saved.gym_packages, *gym_packages])
     model = load_model(saved, device, safe)
     config = {**saved.config, "env_kwargs": {**saved.config.get("env_kwargs", {}), **to_plain(env_kwargs or {})}}
     with blame_setting(f"{saved.path} on {env_id}", *SETUP_ERRORS, AttributeError):
         warn_of_lost_statistics(config)
-        normalize = normalizer_of(saved, model, training=False)
+        normalize = normalizer_of(saved, model, training=False, safe=safe)
         masked = getattr(model, "_trained_with_masks", insists_on_masks(type(model)))
         venv = make_env(spec, with_time_limit(spec, config), seed=seed, normalize=normalize, needs_masks=masked)
         try:
@@ -270,7 +253,7 @@ def load_run(
     gym_packages: Sequence[str] = (),
     seed: int = 0,
     device: str = "auto",
-    safe: bool = False,
+    safe: bool = True,
 ) -> tuple[BaseAlgorithm, VecEnv]:
     """
     Load a model, and one env with the wrappers, ``env_kwargs`` and frozen normaliser that belong to it.
@@ -280,10 +263,10 @@ def load_run(
     :param algo: The algorithm's registered name. A zip that SB3's own ``save`` wrote needs it.
     :param env: An env id, in place of the run's. A zip that no run wrote needs it.
     :param env_kwargs: Arguments for the env, over the run's.
-    :param gym_packages: Modules to import first, because they register envs.
+    :param gym_packages: Modules to import first, because they register envs. The files may name what is in them.
     :param seed: The env's seed.
     :param device: The PyTorch device.
-    :param safe: Unpickle nothing, and import nothing that the files name. What needs either is refused.
+    :param safe: Run no code from the files, and import nothing on their word. ``False`` is for files that you trust.
     :return: The model and the VecEnv, which the caller closes.
     """
     saved = find_model(path, best)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from sb3_softrl.experiments.errors import ExperimentError
 from sb3_softrl.experiments.runs.episodes import MAX_RETURN
@@ -41,11 +42,15 @@ def read_score(run: Run) -> RunScore | None:
     return RunScore(**values)
 
 
-def measure_score(run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None) -> RunScore:
-    """Evaluate the final model on one thread, and save the result."""
+def measure_score(
+    run: Run, episodes: int = DEFAULT_EPISODES, deterministic: bool | None = None, **options: Any
+) -> RunScore:
+    """Evaluate the final model on one thread, and save the result. ``options`` are for :func:`evaluate`."""
     seed = (run.seed + _SEED_OFFSET) % 2**32
     device = run.args.get("device", "auto")
-    result = evaluate(run.path, episodes=episodes, deterministic=deterministic, seed=seed, device=device, num_threads=1)
+    result = evaluate(
+        run.path, episodes=episodes, deterministic=deterministic, seed=seed, device=device, num_threads=1, **options
+    )
     wall_time = (read_state(run.model_path) or {}).get("wall_time")
     score = RunScore(result.mean, episodes, result.deterministic, result.timesteps, wall_time)
     write_json(run.path / SCORE, {**dataclasses.asdict(score), "seed": seed, "returns": result.returns})

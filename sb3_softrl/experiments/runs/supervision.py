@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.logs import append_evaluation
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_model
 from sb3_softrl.experiments.runs.stopping import StopRequest
+from sb3_softrl.experiments.runs.trust import resume_command
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Supervisor(BaseCallback):
         return self._saving or (self._updating and self.stop.age < UPDATE_SECONDS)
 
     def _save_hung_run(self) -> None:
-        command = f"softrl train --resume {shlex.quote(str(self._run.path))}"
+        command = resume_command(self._run)
         logger.warning("The env does not respond. %s To go on: %s", self.rescue(), command)
 
     @contextmanager

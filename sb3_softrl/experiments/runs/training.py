@@ -16,7 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_softrl.experiments.config.blocks import resolve_config
-from sb3_softrl.experiments.config.environments import find_env
+from sb3_softrl.experiments.config.environments import find_env, import_packages
 from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.config.hyperparameters import check_block
 from sb3_softrl.experiments.errors import ExperimentError, blame, require
@@ -28,6 +28,7 @@ from sb3_softrl.experiments.runs.logged import check_config, default_budget, met
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.restoring import find_model
 from sb3_softrl.experiments.runs.supervision import Dismissed, Referee
+from sb3_softrl.experiments.runs.trust import check_names, trusted_functions
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ def train(
     uuid: bool = False,
     verbose: int = 0,
     progress: bool = False,
+    safe: bool = True,
 ) -> Run:
     """
     Train a registered algorithm in a new folder, ``log_folder/algo/env_N``.
@@ -141,6 +143,7 @@ def train(
     :param uuid: End the folder's name with a UUID.
     :param verbose: 1 prints SB3's tables.
     :param progress: Show a progress bar.
+    :param safe: Run no code from the files in ``trained_agent`` and ``prior``.
     :raises ExperimentError: Before training, if the config or an option is wrong. No run folder is left.
     :raises TrainingInterrupted: After Ctrl-C, SIGTERM or SIGHUP, once a checkpoint is written.
     :raises FloatingPointError: After a NaN or an infinity, once a model that is still sound is in a checkpoint.
@@ -159,11 +162,19 @@ def train(
         unless_training_starts.callback(shutil.rmtree, folder)
         with exclusive(folder):
             write_settings(run, get_algorithm(algo).package)
-            _learn(run, source, progress, on_started=unless_training_starts.pop_all)
+            _learn(run, source, progress, safe, {}, on_started=unless_training_starts.pop_all)
     return run
 
 
-def resume(path: PathLike, *, device: str | None = None, num_threads: int | None = None, progress: bool = False) -> Run:
+def resume(
+    path: PathLike,
+    *,
+    device: str | None = None,
+    num_threads: int | None = None,
+    progress: bool = False,
+    gym_packages: Sequence[str] = (),
+    safe: bool = True,
+) -> Run:
     """
     Train an unfinished run to its original budget, from its checkpoint or else from its first step.
 
@@ -171,13 +182,26 @@ def resume(path: PathLike, *, device: str | None = None, num_threads: int | None
     :param device: The PyTorch device, in place of the run's.
     :param num_threads: The number of threads, in place of the run's.
     :param progress: Show a progress bar.
+    :param gym_packages: Modules of your own that the run names, and may import.
+    :param safe: Run no code from the files, and import nothing on their word. ``False`` is for files that you trust.
     """
     here = {key: value for key, value in [("device", device), ("num_threads", num_threads)] if value is not None}
-    return continue_run(Run.open(path), here, progress)
+    return continue_run(Run.open(path), here, safe, gym_packages, progress)
 
 
-def continue_run(run: Run, here: dict[str, Any], progress: bool = False, referee: Referee | None = None) -> Run:
-    """:param here: Options in place of the run's, for this part of it."""
+def continue_run(
+    run: Run,
+    here: dict[str, Any],
+    safe: bool,
+    trusted: Sequence[str],
+    progress: bool = False,
+    referee: Referee | None = None,
+) -> Run:
+    """
+    :param here: Options in place of the run's, for this part of it.
+    :param trusted: The modules that the user has named. They are imported.
+    """
+    import_packages(trusted)
     if run.format_version is None:
         raise ExperimentError(f"rl_zoo3 wrote {run.path} and kept no state to resume from; start from its zip with -i")
     with exclusive(run.path):
@@ -190,8 +214,11 @@ def continue_run(run: Run, here: dict[str, Any], progress: bool = False, referee
         cls = get_algorithm(run.algo).cls
         with blame(source):
             config = check_block(run.config, cls)
+            if safe:
+                packages = [*run.options.gym_packages, *run.env_id.split(":")[:-1]]
+                check_names(config | {"eval_env_kwargs": run.options.eval_env_kwargs}, packages, trusted)
         resumed = dataclasses.replace(run, config=config, args={**run.args, **here})
-        _learn(resumed, source, progress, referee=referee)
+        _learn(resumed, source, progress, safe, trusted_functions(config, trusted), referee=referee)
     return run
 
 
@@ -199,12 +226,14 @@ def _learn(
     run: Run,
     source: str,
     progress: bool,
+    safe: bool,
+    functions: dict[str, Any],
     on_started: Callable[[], object] = lambda: None,
     referee: Referee | None = None,
 ) -> None:
     # The signals are listened to for longest, because closing an env may hang too.
     with limited_threads(run.options.num_threads), ExitStack() as signals, ExitStack() as resources:
-        model, learn, supervisor, callbacks = assemble(run, source, progress, resources, referee)
+        model, learn, supervisor, callbacks = assemble(run, source, progress, resources, referee, safe, functions)
         # SB3 adds the steps already taken to this budget, so schedules go on where they stopped.
         remaining = max(0, run.config["n_timesteps"] - model.num_timesteps)
         options = {"reset_num_timesteps": model.num_timesteps == 0, **_log_interval(model, run)}

@@ -26,6 +26,8 @@ from sb3_softrl.experiments.runs.restoring import (
 )
 from sb3_softrl.experiments.runs.stock_models import has_network_of, stock_algorithm
 from sb3_softrl.plugins import get_algorithm
+from sb3_softrl.storage.archive import NETWORKS
+from sb3_softrl.storage.networks import restore_states
 
 logger = logging.getLogger(__name__)
 
@@ -47,17 +49,18 @@ class WarmStart:
     model: Any
     config: dict[str, Any]
     learner: Any
+    safe: bool
 
     @classmethod
-    def of(cls, run: Run, path: PathLike) -> "WarmStart":
+    def of(cls, run: Run, path: PathLike, safe: bool) -> "WarmStart":
         saved, learner = find_model(path), get_algorithm(run.algo).cls
         if not names_its_class(saved):
             stock = stock_algorithm(saved.path) if issubclass(learner, SoftAlgorithm) else None
             saved = replace(saved, algo=stock or run.algo)
-        model = load_model(saved, "cpu")
+        model = load_model(saved, "cpu", safe)
         if not (isinstance(model, learner) or has_network_of(model, learner)):
             raise ExperimentError(f"{saved.path} holds a {type(model).__name__}, and {run.algo} is {learner.__name__}")
-        return cls(saved, model, run.config, learner)
+        return cls(saved, model, run.config, learner, safe)
 
     @property
     def _is_same_algorithm(self) -> bool:
@@ -65,7 +68,7 @@ class WarmStart:
 
     def normalizer(self, fresh: Normalize | None) -> Normalize | None:
         """Give the config's normaliser, ``fresh``, the model's statistics."""
-        restore: Any = normalizer_of(self.saved, self.model, training=True)
+        restore: Any = normalizer_of(self.saved, self.model, training=True, safe=self.safe)
         if (had := restore is not None) != (fresh is not None):
             raise ExperimentError(
                 f"{self.saved.path} was trained {'with' if had else 'without'} a normaliser, unlike this config; "
@@ -151,7 +154,9 @@ class WarmStart:
                 model.set_parameters(model.get_parameters() | {"policy": self.model.policy.state_dict()})
                 return
             model.set_parameters(str(path), device=model.device)
-        for name, value in (load_from_zip_file(path, load_data=False)[2] or {}).items():  # SAC's temperature
+            tensors: Any = load_from_zip_file(path, load_data=False, device="cpu")[2] or {}
+            restore_states(vars(model), tensors.pop(NETWORKS, {}))
+        for name, value in tensors.items():  # SAC's temperature
             if isinstance(value, th.Tensor) and isinstance(own := recursive_getattr(model, name), th.Tensor):
                 own.data.copy_(value.data)
         if isinstance(model, OffPolicyAlgorithm) and path.with_name(REPLAY_BUFFER).exists():
@@ -159,7 +164,7 @@ class WarmStart:
 
     def _hand_over_buffer(self, model: Any) -> None:
         path, built = self.saved.path.with_name(REPLAY_BUFFER), model.replay_buffer
-        load_buffer(model, path)
+        load_buffer(model, path, self.safe)
         loaded = model.replay_buffer
         if loaded.n_envs != built.n_envs:
             raise ExperimentError(f"{path} was filled by {loaded.n_envs} envs; add -params n_envs:{loaded.n_envs}")

@@ -24,6 +24,7 @@ from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
 from sb3_softrl.experiments.runs.training import plan_run
+from sb3_softrl.experiments.runs.trust import trusted_by
 from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring, learning_warnings
 from sb3_softrl.experiments.sweeps.placement import place
 from sb3_softrl.experiments.sweeps.pools import check_pool, open_pool
@@ -83,6 +84,7 @@ def sweep(
     save_freq: int = -1,
     jobs: int | None = None,
     scheduler: str | None = None,
+    safe: bool = True,
 ) -> list[Outcome]:
     """
     Train each algorithm on each env with each seed, in one single-threaded process per run.
@@ -99,6 +101,7 @@ def sweep(
     :param deterministic: As in :func:`evaluate`.
     :param jobs: Runs at a time on this machine; by default one per core.
     :param scheduler: The address of a Dask scheduler, whose workers then do the runs.
+    :param safe: Run no code from the files of earlier runs, or from the one in ``prior``.
     :return: One outcome per run, by algorithm, env, combination and seed.
     :raises ExperimentError: Before any run starts, if a name or a config is wrong or differs from an earlier run's.
     :raises SystemExit: After SIGTERM or SIGHUP, once the runs under way have written a checkpoint.
@@ -117,7 +120,8 @@ def sweep(
         check_plan(plan, here=scheduler is None)
     runs = place(plans, range(first_seed, first_seed + seeds), Path(log_folder).expanduser(), list(grid or {}))
     labels = [{key: plan.config.get(key) for key in grid or {}} for plan in plans for _ in range(seeds)]
-    return finish(runs, labels, episodes, deterministic, jobs, scheduler)
+    trusted = sorted({module for plan in plans for module in trusted_by(plan)})
+    return finish(runs, labels, episodes, deterministic, jobs, scheduler, trusted, safe)
 
 
 def _names(names: str | Iterable[str]) -> list[str]:
@@ -180,9 +184,9 @@ def check_plan(plan: Run, here: bool) -> None:
             to_objects(plan.config.get("prior") if here else None)
 
 
-def scoring_of(run: Run, episodes: int, deterministic: bool | None) -> Scoring:
+def scoring_of(run: Run, episodes: int, deterministic: bool | None, trusted: Sequence[str], safe: bool) -> Scoring:
     most_likely = is_evaluated_deterministically(find_env(run.env_id)) if deterministic is None else deterministic
-    return Scoring(episodes, most_likely)
+    return Scoring(episodes, most_likely, trusted=trusted, safe=safe)
 
 
 def finish(
@@ -192,15 +196,17 @@ def finish(
     deterministic: bool | None,
     jobs: int | None,
     scheduler: str | None,
+    trusted: Sequence[str],
+    safe: bool,
 ) -> list[Outcome]:
     """Train and score those of ``runs`` that need it. ``variants`` has each run's label."""
     variant_of = {run.path: variant for run, variant in zip(runs, variants, strict=True)}
     outcomes, todo = {}, {}
     for run in runs:
-        scoring, score = scoring_of(run, episodes, deterministic), None
+        scoring, score = scoring_of(run, episodes, deterministic, trusted, safe), None
         with suppress(ExperimentError):  # a damaged score is measured again
             score = read_score(run)
-        if score and Scoring(score.episodes, score.deterministic) == scoring:
+        if score and (score.episodes, score.deterministic) == (scoring.episodes, scoring.deterministic):
             outcomes[run.path] = Outcome(run, score.mean_return, skipped=True, variant=variant_of[run.path])
         else:
             todo[run.path] = run, scoring

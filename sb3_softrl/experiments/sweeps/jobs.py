@@ -42,11 +42,14 @@ class Scoring:
     How the final model is evaluated.
 
     :param bars: For a trial: what its best evaluation so far must reach at each evaluation in training, or None there.
+    :param trusted: The modules that the command names, and that the run's files may therefore name too.
     """
 
     episodes: int
     deterministic: bool
     bars: Sequence[float | None] | None = None
+    trusted: Sequence[str] = ()
+    safe: bool = True
 
 
 def do_job(folder: Path, scoring: Scoring) -> None:
@@ -59,8 +62,10 @@ def do_job(folder: Path, scoring: Scoring) -> None:
             raise Dismissed(PRUNED)
 
     referee = None if scoring.bars is None else Referee(scoring.deterministic, judge)
-    continue_run(Run.open(folder), {"num_threads": 1}, referee=referee)
-    measure_score(Run.open(folder), scoring.episodes, scoring.deterministic)
+    # If the folder holds no model yet, the one that is scored is this process's own.
+    safe = scoring.safe and any(folder.glob("*.zip"))
+    continue_run(Run.open(folder), {"num_threads": 1}, scoring.safe, scoring.trusted, referee=referee)
+    measure_score(Run.open(folder), scoring.episodes, scoring.deterministic, safe=safe, gym_packages=scoring.trusted)
 
 
 def run_job(folder: Path, scoring: Scoring, should_stop: Callable[[], bool]) -> str | None:

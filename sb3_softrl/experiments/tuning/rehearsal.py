@@ -20,7 +20,7 @@ from sb3_softrl.plugins import get_algorithm
 _STEPS = 2000
 
 
-def rehearse(plan: Run) -> float:
+def rehearse(plan: Run, safe: bool = True) -> float:
     """Return the size of the rewards that the learner would get, which is the unit of a temperature."""
     cls = get_algorithm(plan.algo).cls
     with blame_setting(f"{plan.algo} on {plan.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
@@ -28,7 +28,7 @@ def rehearse(plan: Run) -> float:
         try:
             with warnings.catch_warnings():  # they are about one env, and about values that the search replaces
                 warnings.simplefilter("ignore")
-                new_model(cls, dataclasses.replace(plan, args=plan.args | {"device": "cpu"}), env, None)
+                new_model(cls, dataclasses.replace(plan, args=plan.args | {"device": "cpu"}), env, None, safe)
             normalize = plan.config.get("normalize")
             if normalize is True or (normalize and normalize.get("norm_reward", True)):
                 return 1.0

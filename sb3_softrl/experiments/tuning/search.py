@@ -18,6 +18,7 @@ from sb3_softrl.experiments.runs.folder import Run, exclusive, folder_name, make
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES
 from sb3_softrl.experiments.runs.training import plan_run
+from sb3_softrl.experiments.runs.trust import trusted_by
 from sb3_softrl.experiments.sweeps.grid import Outcome, check_plan, finish, fixed_keys, scoring_of
 from sb3_softrl.experiments.sweeps.placement import check_same, place
 from sb3_softrl.experiments.sweeps.pools import check_pool, open_pool
@@ -105,6 +106,7 @@ def tune(
     eval_episodes: int = 10,
     jobs: int | None = None,
     scheduler: str | None = None,
+    safe: bool = True,
 ) -> Tuning:
     """
     Search for a config with Optuna, in the folder ``log_folder/algo/env``. The same call goes on with a stopped study.
@@ -136,7 +138,8 @@ def tune(
     plan, _ = plan_run(RunOptions.pick(options))
     check_plan(plan, here=True)
     fixed = {key: plan.config[key] for key in fixed_keys(hyperparams, n_timesteps)}
-    search = Search(plan, space, fixed, env_kwargs, scoring_of(plan, episodes, deterministic), prune)
+    trusted = trusted_by(plan)
+    search = Search(plan, space, fixed, env_kwargs, scoring_of(plan, episodes, deterministic, trusted, safe), prune)
     setup = {
         "seed": seed,
         "episodes": episodes,
@@ -145,7 +148,7 @@ def tune(
     }
 
     folder = Path(log_folder).expanduser() / algo / folder_name(plan.env_id)
-    study = Study(folder, setup, rehearse(plan))
+    study = Study(folder, setup, rehearse(plan, safe))
     search.suggest(study)  # a mistake in the search space shows before there is a folder
     with blame("-f"):
         make_folder(folder)
@@ -162,7 +165,7 @@ def tune(
         logger.info("Training the untuned config and %d finalists on %d fresh seeds", len(numbers) - 1, seeds)
         every_run = [run for number in numbers for run in runs[number]]
         labels = [{"trial": number} for number in numbers for _ in runs[number]]
-        outcomes = finish(every_run, labels, episodes, deterministic, jobs, scheduler)
+        outcomes = finish(every_run, labels, episodes, deterministic, jobs, scheduler, trusted, safe)
         return _conclude(study, {n: [one for one in outcomes if one.variant["trial"] == n] for n in numbers})
 
 
@@ -191,7 +194,9 @@ def _place_finalists(study: Study, numbers: list[int], plan: Run, seeds: range) 
     runs = {}
     for number in numbers:
         tried = Run.open(study.path(trial := study.trials[number]))
-        again = dataclasses.replace(tried, args=tried.args | {"eval_freq": -1, "device": plan.args["device"]})
+        again = dataclasses.replace(
+            tried, args=tried.args | {"eval_freq": -1, "device": plan.args["device"], "env": plan.env_id}
+        )
         runs[number] = place([again], seeds, study.folder / "finalists" / trial.name.replace(" ", "_"))
         for run in runs[number]:
             wait_for_job(run.path)
