@@ -49,7 +49,8 @@ def test_a_function_sees_raw_observations_under_a_normaliser_and_is_saved(name):
     if name == "SoftDQN":
         model.save(file := io.BytesIO())
         raw = observations(model)
-        np.testing.assert_allclose(load(file, env).action_probabilities(env.normalize_obs(raw)), rule(raw), atol=1e-4)
+        loaded = load(file, env, safe=False)
+        np.testing.assert_allclose(loaded.action_probabilities(env.normalize_obs(raw)), rule(raw), atol=1e-4)
     assert model._n_updates > 0
 
 
