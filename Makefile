@@ -13,16 +13,16 @@ export MKL_NUM_THREADS := 1
 install: $(READY)
 
 # The pip of Python 3.10 takes too long to resolve the extras. torch goes in first and alone, so that no other package
-# gets to choose its build.
+# gets to choose its build. -qq hides a banner that setuptools prints for every editable install, and keeps errors.
 $(CORE): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install -qq -c constraints.txt -e .
 	touch $@
 
 $(READY): $(CORE)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -qq -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Train, save, load and evaluate. `train` prints the new run's folder.
