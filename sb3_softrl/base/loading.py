@@ -73,7 +73,7 @@ def load_model(
     with _blaming(archive, guarded):
         with limits.networks_within(archive.label, [contents.params, contents.tensors]) if guarded else nullcontext():
             model._setup_model()
-        _restore_networks(model, archive, states)
+        _restore_networks(model, archive, states, saved)
         _load_weights(model, archive, contents)
     for name, value in assigned.items():
         setattr(model, name, value)
@@ -126,14 +126,17 @@ def _blaming(archive: Archive, guarded: bool) -> Iterator[None]:
         raise ValueError(f"{archive.label} describes a model that cannot be built: {error!r}") from error
 
 
-def _restore_networks(model: Any, archive: Archive, states: dict[str, Any]) -> None:
+def _restore_networks(model: Any, archive: Archive, states: dict[str, Any], saved: dict[str, Any]) -> None:
     try:
-        absent = restore_states(vars(model), states)
+        absent = {path.partition(".")[0] for path in restore_states(vars(model), states)}
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"The weights in {archive.label} do not fit the networks of its class. {error}") from None
-    if absent:
-        reason = f"it holds the weights of {absent[0]}, which {type(model).__name__} does not build as it is set up"
-        raise limits.UnsafeError(archive.label, reason) if archive.safe else ValueError(f"{archive.label}: {reason}")
+    if unread := absent - saved.keys():
+        reason = f"it holds the weights of {min(unread)}, which {type(model).__name__} does not build as it is set up"
+        raise limits.UnsafeError(archive.label, reason)
+    # What the class makes only later comes back as it was read. An optimizer brings the networks that it holds.
+    networks = saved.keys() & set(archive.manifest["networks"])
+    vars(model).update({name: saved[name] for name in (absent | networks if absent & networks else absent)})
 
 
 def _load_weights(model: Any, archive: Archive, contents: Contents) -> None:

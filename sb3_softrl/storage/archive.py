@@ -227,4 +227,4 @@ class Archive(ModelZip):
 
 def saved_state(source: PathOrFile) -> dict[str, Any]:
     """The section ``state`` of a model's manifest, as JSON data. SB3's own files have none."""
-    return Archive(source).manifest["state"] if ModelZip(source, safe=False).read(MANIFEST) else {}
+    return Archive(source, safe=False).manifest["state"] if ModelZip(source, safe=False).read(MANIFEST) else {}

@@ -80,6 +80,11 @@ def read_model(archive: Archive, cls: type, replaced: Collection[str], changed: 
             elif archive.safe and name in manifest["functions"] and name != "prior":
                 with archive.reading(KeyError, TypeError):
                     attributes[name] = MissingFunction(name, decode(manifest["functions"][name]))
+                warnings.warn(
+                    f"The function in {name} is code, and was not loaded. Before the model learns, pass it again, to "
+                    "load or in custom_objects.",
+                    stacklevel=4,
+                )
             else:
                 pickled = manifest["pickled"].get(name) if archive.safe else None
                 reasons.append(str(pickled or f"{name} {error}"))

@@ -42,7 +42,7 @@ def states_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {path: one.detach() if th.is_tensor(one) else one.state_dict() for path, one in _within(attributes)}
 
 
-def restore_states(attributes: dict[str, Any], states: Mapping[str, Any]) -> list[str]:
+def restore_states(attributes: Mapping[str, Any], states: Mapping[str, Any]) -> list[str]:
     """Undo :func:`states_of` in place, since an optimizer holds the very tensors. Returns the paths that are absent."""
     names = {path.partition(".")[0] for path in states}
     present, absent = dict(_within({name: attributes.get(name) for name in names})), []
@@ -51,8 +51,6 @@ def restore_states(attributes: dict[str, Any], states: Mapping[str, Any]) -> lis
             own.data = state.to(own.device)
         elif own is not None:
             own.load_state_dict(state)
-        elif path in names and isinstance(state, th.Tensor) and not state.requires_grad:
-            attributes[path] = state
         else:
             absent.append(path)
     return absent

@@ -1,5 +1,6 @@
 """The models, buffers and runs of each release open whole, act as they did and train on."""
 
+import io
 import json
 import shutil
 import tarfile
@@ -8,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3 import PPO
 
-from sb3_softrl import load
+from sb3_softrl import SoftQL, load
 from sb3_softrl.experiments import evaluate, resume
+from sb3_softrl.experiments.config.expressions import import_name
+from sb3_softrl.storage.pickles import unpickle
 from tests.saved import releases
 from tests.support import weights
 
@@ -59,6 +63,18 @@ def test_a_file_that_holds_code_must_be_trusted(folder, name, culprit):
 
 def test_a_network_that_a_subclass_made_has_its_weights(folder):
     assert th.equal(load(folder / "own_network", safe=False).reward_model.weight, th.full((1, 3), 7.0))
+
+
+def test_sb3_refuses_an_old_file_and_takes_its_weights(folder):
+    with pytest.raises(ImportError, match="sb3_softrl"):
+        PPO.load(folder / "box")
+    PPO("MlpPolicy", releases.Far(), policy_kwargs={"net_arch": [4]}).set_parameters(folder / "box")
+
+
+@pytest.mark.parametrize("module", ["sb3_softrl.core.mixture_policy", "sb3_softrl.policies.mixture_policy"])
+def test_pickles_and_configs_find_a_class_that_has_moved(module):
+    found = [unpickle(io.BytesIO(f"c{module}\nMixturePolicy\n.".encode()), safe) for safe in (False, True)]
+    assert [*found, import_name(f"{module}.MixturePolicy")] == [SoftQL.policy_aliases["MlpPolicy"]] * 3
 
 
 def test_a_buffer_keeps_its_masks(folder):

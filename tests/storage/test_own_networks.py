@@ -65,6 +65,20 @@ def test_a_network_that_the_class_does_not_build_needs_trust():
     assert load(saved(model), teacher=None).teacher is None
 
 
+def test_what_a_class_makes_only_as_it_learns_comes_back():
+    class Late(Curious):
+        def _setup_model(self):
+            super()._setup_model()
+            self.own_optimizer, self.history = None, []
+
+    model = Late("MlpPolicy", Noise(), seed=0)
+    model.own_optimizer = th.optim.Adam([*model.predictor.parameters(), model.log_weight], lr=0.1)
+    model.history.append(th.tensor(model.fit()))
+    loaded = Late.load(saved(model), safe=False)
+    assert loaded.history == model.history
+    assert [loaded.fit() for _ in range(3)] == [model.fit() for _ in range(3)]
+
+
 def test_a_network_within_another_object_is_not_reset():
     model = Wrapping("MlpPolicy", Noise(), seed=0)
     th.nn.init.constant_(model.helper.network.weight, 7.0)

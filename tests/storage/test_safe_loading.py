@@ -115,7 +115,8 @@ def test_a_class_that_is_not_imported_is_not_imported(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["learning_rate", "temperature", "clip_range"])
 def test_a_lambda_schedule_does_not_stop_a_load_and_learn_asks_for_it(name, no_unpickling):
     model = small("KLPPO", **{name: lambda left: 0.1 + left / 7}).learn(16)
-    loaded, batch = reloaded(reloaded(model), Noise()), observations(model)
+    with pytest.warns(UserWarning, match=f"function in {name} is code"):
+        loaded, batch = reloaded(reloaded(model), Noise()), observations(model)
     np.testing.assert_array_equal(outputs(loaded, batch), outputs(model, batch))
     with pytest.raises(ValueError, match=rf"{name} was a function.*load\(path, {name}=\.\.\.\).*safe=False"):
         loaded.learn(16)
