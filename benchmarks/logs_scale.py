@@ -55,7 +55,7 @@ def measure(path):
     extra = max(seconds(lambda method=method: evaluate_offline(model, data, method=method)) for method in METHODS)
     judging = peak() - before
     # The policy's own forward pass, with nothing done to its outputs.
-    forward = seconds(lambda: model._action_params(data.observations, None))
+    forward = seconds(lambda: model.get_agent().params(data.observations, None))
     ours, theirs = seconds(lambda: Dataset.from_table(path, **COLUMNS)), seconds(lambda: pd.read_csv(path))
     memory = f"{arrays:,.0f} | {loading / arrays:.1f}× | {judging / arrays:.1f}×"
     return f"| {len(data):,} | {ours:.2f} | {theirs:.2f} | {forward:.2f} | {extra - forward:.2f} | {memory} |"

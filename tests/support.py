@@ -15,7 +15,7 @@ ON_POLICY = ["REINFORCE", "SoftPG", "KLPPO", "TRPO"]
 DISCRETE = [*ON_POLICY, "SoftDQN"]
 ALL = [*DISCRETE, "SoftQL"]
 # Every algorithm on every engine that it has.
-EVERY_ENGINE = [(name, "autograd") for name in ALL] + [(name, "numpy") for name in DISCRETE]
+EVERY_ENGINE = [(name, engine) for engine in ("autograd", "numpy") for name in ALL]
 on_every_engine = pytest.mark.parametrize(("name", "engine"), EVERY_ENGINE)
 # For a long run. The engines' steps are compared one by one elsewhere.
 slow_on_autograd = pytest.mark.parametrize("engine", ["numpy", pytest.param("autograd", marks=pytest.mark.slow)])
@@ -76,7 +76,7 @@ def draw(space, rng):
     if isinstance(space, spaces.Dict):
         return {key: draw(part, rng) for key, part in space.items()}
     if isinstance(space, spaces.Box):
-        return rng.uniform(space.low, space.high).astype(space.dtype)
+        return np.asarray(rng.uniform(space.low, space.high)).astype(space.dtype)
     if isinstance(space, spaces.MultiBinary):
         return rng.integers(2, size=space.shape, dtype=np.int8)
     return space.start + rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec)

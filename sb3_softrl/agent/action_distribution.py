@@ -8,10 +8,9 @@ from gymnasium import spaces
 from torch import distributions as td
 from torch.nn import functional
 
-from sb3_softrl.agent.distributions import FORBIDDEN, Categorical, Family, Gaussian
+from sb3_softrl.agent.distributions import FORBIDDEN, Categorical, Family, Gaussian, log_tanh_slope
 from sb3_softrl.agent.product import Product
 from sb3_softrl.agent.q_actions import Combinations
-from sb3_softrl.agent.torch_distributions import log_tanh_slope
 from sb3_softrl.common.structures import leaf_at, nest
 
 

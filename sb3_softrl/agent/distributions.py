@@ -1,7 +1,8 @@
-"""Families of action distributions in NumPy: sampling, exact entropy and KL, and the Fisher matrix.
+"""Families of action distributions: exact entropy and KL, sampling, and the way from a draw to the env's action.
 
 A member of a family is one row of ``params``: logits for discrete actions, or the mean followed by the log standard
 deviation for Box actions. Actions count from 0 and are neither clipped nor squashed until :meth:`Family.to_env`.
+A method that takes an ``Array`` works on NumPy arrays and on tensors.
 """
 
 import math
@@ -11,7 +12,11 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import scipy
 from gymnasium import spaces
+
+from sb3_softrl.common.arrays import Array, astype, is_numpy, library, like, log_softmax, pick, softplus
+from sb3_softrl.objectives import categorical_kl, gaussian_kl
 
 # The logit of a forbidden action. Its probability is exactly 0, and unlike -inf it keeps 0·log 0 from being NaN.
 FORBIDDEN = -1e30
@@ -20,20 +25,13 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # Gauss-Hermite quadrature against the standard normal, for the entropy of a squashed Gaussian.
 NODES, WEIGHTS = (array.astype(np.float32) for array in np.polynomial.hermite_e.hermegauss(32))
 WEIGHTS /= WEIGHTS.sum()
+# The width of a box's edge, as a share of its radius: see `Gaussian.played_log_prob`.
+_EDGE = 1e-5
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    if logits.shape[1] < 8:  # NumPy reduces many short rows far sooner if they are stored by column.
-        logits = np.asfortranarray(logits)
-    shifted = logits - np.maximum.reduce(logits, axis=1, keepdims=True)
-    shifted -= np.log(np.add.reduce(np.exp(shifted), axis=1, keepdims=True))
-    return shifted
-
-
-def log_tanh_slope(u: np.ndarray) -> np.ndarray:
+def log_tanh_slope(u: Array) -> Array:
     """``log(1 − tanh² u)``, without cancellation at large ``|u|``."""
-    magnitude = np.abs(u)
-    return 2 * (math.log(2) - magnitude - np.log1p(np.exp(-2 * magnitude)))
+    return 2 * (math.log(2) - u - softplus(-2 * u))
 
 
 class Family(ABC):
@@ -49,41 +47,87 @@ class Family(ABC):
     def n_logits(self) -> int:
         return self.parts[-1].stop if self.parts else 0
 
-    def columns(self, codes: np.ndarray) -> np.ndarray:
-        """Where discrete actions, as a buffer holds them, stand in the params: (n, parts)."""
-        return self.from_buffer(codes).reshape(len(codes), len(self.parts)) + [part.start for part in self.parts]
+    @property
+    def n_normals(self) -> int:
+        return self.box.size if self.box else 0
 
-    def covering(self, masks: np.ndarray) -> np.ndarray:
-        """Masks with a flag for each param."""
-        return masks
+    def columns(self, actions: Array) -> Array:
+        """Where the choices of each action stand in the params: (n, parts)."""
+        choices = astype(actions[:, None] if actions.ndim == 1 else actions[:, : len(self.parts)], np.int64)
+        return choices if len(self.parts) == 1 else choices + like(choices, np.array([p.start for p in self.parts]))
+
+    def masked(self, params: Array, allowed: Array | None) -> Array:
+        """The params with no probability where ``allowed``, which has a flag for each logit, is False."""
+        if allowed is None:
+            return params
+        xp, allowed = library(params), like(params, allowed)
+        if not self.box:
+            return xp.where(allowed, params, FORBIDDEN)
+        logits, rest = params[:, : self.n_logits], params[:, self.n_logits :]
+        return xp.concatenate([xp.where(allowed, logits, FORBIDDEN), rest], axis=1)
+
+    def squashing(self, actions: Array) -> Array:
+        """What to subtract from ``log_prob`` for the density of the squashed action on [−1, 1]ᵈ."""
+        return log_tanh_slope(actions[:, len(self.parts) :]).sum(axis=1) if self.squashed else 0
+
+    def encoded(self, actions: Array) -> Array:
+        """As a network's input: each choice one-hot, then the Box dimensions as they are played, in [−1, 1]."""
+        blocks = []
+        if self.parts:
+            hits = self.columns(actions)[..., None] == like(actions, np.arange(self.n_logits))
+            blocks.append(hits.any(axis=1))
+        if self.box:
+            draws = actions[:, len(self.parts) :]
+            blocks.append(library(draws).tanh(draws) if self.squashed else self.box.unit(draws).clip(-1, 1))
+        return library(actions).concatenate([astype(block, np.float32) for block in blocks], axis=1)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The best choice after Gumbel noise."""
+        return self.mode(params + rng.gumbel(size=params.shape))
 
     @abstractmethod
-    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
+    def mode(self, params: Array) -> Array: ...
 
-    @abstractmethod
-    def mode(self, params: np.ndarray) -> np.ndarray: ...
+    def log_prob(self, params: Array, actions: Array) -> Array:
+        return pick(self.normalized(params), self.columns(actions)).sum(axis=1)
 
-    @abstractmethod
-    def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray: ...
+    def entropy(self, params: Array) -> Array:
+        log_p = self.normalized(params)
+        return -(library(params).exp(log_p) * log_p).sum(axis=1)
 
-    @abstractmethod
-    def entropy(self, params: np.ndarray) -> np.ndarray: ...
-
-    @abstractmethod
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    def kl(self, old: Array, new: Array) -> Array:
         """``KL(old‖new)``, summed over the dimensions of an action."""
+        first, *others = (categorical_kl(old[:, part], new[:, part]) for part in self.parts)
+        return sum(others, first)
+
+    def normalized(self, logits: Array) -> Array:
+        """The log-probability of each choice."""
+        return by_part(log_softmax, self.parts, logits)
 
     @abstractmethod
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
+    def to_env(self, actions: Array) -> Array:
         """The same actions as elements of the env's action space."""
 
     @abstractmethod
-    def from_buffer(self, actions: np.ndarray) -> np.ndarray:
+    def from_buffer(self, actions: Array) -> Array:
         """A buffer's (n, action_dim) array in the shape and type that the other methods take."""
 
-    @abstractmethod
     def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Multiplication by each row's Fisher matrix."""
+        """Multiplication by each row's Fisher matrix, which for a choice is ``diag(p) − p·pᵀ``."""
+
+        def block(p: np.ndarray, tangent: np.ndarray) -> np.ndarray:
+            return p * (tangent - np.einsum("ij,ij->i", p, tangent)[:, None])
+
+        probabilities = np.exp(self.normalized(params))
+        return lambda tangent: by_part(block, self.parts, probabilities, tangent)
+
+
+def by_part(function: Callable[..., Array], parts: Sequence[slice], *arrays: Array) -> Array:
+    """Apply a function to the columns of each choice in turn, and put its results side by side."""
+    if len(parts) == 1:
+        return function(*arrays)
+    results = [function(*(None if array is None else array[:, part] for array in arrays)) for part in parts]
+    return library(results[0]).concatenate(results, axis=1)
 
 
 class Categorical(Family):
@@ -93,71 +137,32 @@ class Categorical(Family):
         self.parts = [slice(0, size)]
         self._start, self._dtype, self._as_drawn = start, dtype, start == 0 and dtype == np.int64
 
-    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return (params + rng.gumbel(size=params.shape)).argmax(axis=1)
+    def mode(self, params: Array) -> Array:
+        return params.argmax(1)
 
-    def mode(self, params: np.ndarray) -> np.ndarray:
-        return params.argmax(axis=1)
+    def to_env(self, actions: Array) -> Array:
+        return actions if self._as_drawn else astype(actions + self._start, self._dtype)
 
-    def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return log_softmax(params)[np.arange(len(params)), actions]
-
-    def entropy(self, params: np.ndarray) -> np.ndarray:
-        log_p = log_softmax(params)
-        return -(np.exp(log_p) * log_p).sum(axis=1)
-
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        log_p = log_softmax(old)
-        return (np.exp(log_p) * (log_p - log_softmax(new))).sum(axis=1)
-
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return actions if self._as_drawn else (actions + self._start).astype(self._dtype)
-
-    def from_buffer(self, actions: np.ndarray) -> np.ndarray:
-        return actions.reshape(-1).astype(np.int64, copy=False)
-
-    def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """``diag(p) − p·pᵀ``."""
-        p = np.exp(log_softmax(params))
-        return lambda tangent: p * (tangent - np.einsum("ij,ij->i", p, tangent)[:, None])
+    def from_buffer(self, actions: Array) -> Array:
+        return astype(actions.reshape(-1), np.int64)
 
 
 class Categoricals(Family):
     """Independent choices whose logits stand side by side: MultiDiscrete, or MultiBinary with two logits a bit."""
 
-    def __init__(self, space: spaces.MultiDiscrete | spaces.MultiBinary) -> None:
-        binary = isinstance(space, spaces.MultiBinary)
-        sizes = [2] * space.shape[0] if binary else space.nvec.tolist()  # type: ignore[union-attr]
+    def __init__(self, space: Any) -> None:
+        sizes = [2] * space.shape[0] if isinstance(space, spaces.MultiBinary) else space.nvec.tolist()
         self.parts = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-        self._choices = [(Categorical(part.stop - part.start), part) for part in self.parts]
-        self._start = getattr(space, "start", 0)
-        self._dtype = space.dtype
+        self._start, self._dtype = np.array(getattr(space, "start", 0), np.int64), space.dtype
 
-    def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.mode(params + rng.gumbel(size=params.shape))
+    def mode(self, params: Array) -> Array:
+        return library(params).stack([params[:, part].argmax(1) for part in self.parts], 1)
 
-    def mode(self, params: np.ndarray) -> np.ndarray:
-        return np.stack([params[:, part].argmax(axis=1) for part in self.parts], axis=1)
+    def to_env(self, actions: Array) -> Array:
+        return astype(actions + like(actions, self._start), self._dtype)
 
-    def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        terms = [one.log_prob(params[:, part], actions[:, i]) for i, (one, part) in enumerate(self._choices)]
-        return np.sum(terms, axis=0)
-
-    def entropy(self, params: np.ndarray) -> np.ndarray:
-        return np.sum([one.entropy(params[:, part]) for one, part in self._choices], axis=0)
-
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        return np.sum([one.kl(old[:, part], new[:, part]) for one, part in self._choices], axis=0)
-
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return (actions + self._start).astype(self._dtype)
-
-    def from_buffer(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.int64, copy=False)
-
-    def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        blocks = [(one.fisher(params[:, part]), part) for one, part in self._choices]
-        return lambda tangent: np.concatenate([block(tangent[:, part]) for block, part in blocks], axis=1)
+    def from_buffer(self, actions: Array) -> Array:
+        return astype(actions, np.int64)
 
 
 class Gaussian(Family):
@@ -178,7 +183,7 @@ class Gaussian(Family):
         # Halved first, since bounds near the largest float would overflow.
         self.centre, self.radius = self.high / 2 + self.low / 2, self.high / 2 - self.low / 2
 
-    def split(self, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def split(self, params: Array) -> tuple[Array, Array]:
         """The mean and the log standard deviation."""
         return params[:, : self.size], params[:, self.size :]
 
@@ -186,39 +191,47 @@ class Gaussian(Family):
         mean, log_std = self.split(params)
         return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
-    def mode(self, params: np.ndarray) -> np.ndarray:
-        return self.split(params)[0]
+    def mode(self, params: Array) -> Array:
+        return params[:, : self.size]
 
-    def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def _log_densities(self, params: Array, actions: Array) -> Array:
         mean, log_std = self.split(params)
-        z = (actions - mean) / np.exp(log_std)
-        return -self.size * HALF_LOG_2PI - np.add.reduce(0.5 * z * z + log_std, axis=1)
+        return -0.5 * ((actions - mean) / library(params).exp(log_std)) ** 2 - log_std - HALF_LOG_2PI
 
-    def entropy(self, params: np.ndarray) -> np.ndarray:
+    def log_prob(self, params: Array, actions: Array) -> Array:
+        return self._log_densities(params, actions).sum(axis=1)
+
+    def entropy(self, params: Array) -> Array:
         mean, log_std = self.split(params)
         terms = log_std + (0.5 + HALF_LOG_2PI)
         if self.squashed:
-            terms += log_tanh_slope(mean[..., None] + np.exp(log_std)[..., None] * NODES) @ WEIGHTS
+            nodes = mean[..., None] + library(params).exp(log_std)[..., None] * like(params, NODES)
+            terms = terms + (log_tanh_slope(nodes) * like(params, WEIGHTS)).sum(axis=2)
         return terms.sum(axis=1)
 
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        (old_mean, old_log_std), (mean, log_std) = self.split(old), self.split(new)
-        log_ratio = 2 * (old_log_std - log_std)
-        return 0.5 * (np.expm1(log_ratio) - log_ratio + ((mean - old_mean) * np.exp(-log_std)) ** 2).sum(axis=1)
+    def kl(self, old: Array, new: Array) -> Array:
+        return gaussian_kl(*self.split(old), *self.split(new))
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return self.rescaled(np.tanh(actions)) if self.squashed else self._clipped(actions)
+    def to_env(self, actions: Array) -> Array:
+        return self.rescaled(library(actions).tanh(actions)) if self.squashed else self._clipped(actions)
 
-    def rescaled(self, actions: np.ndarray) -> np.ndarray:
+    def rescaled(self, actions: Array) -> Array:
         """Points of [−1, 1]ᵈ as elements of the box."""
-        return self._clipped(self.centre + self.radius * actions)
+        return self._clipped(like(actions, self.centre) + like(actions, self.radius) * actions)
 
-    def _clipped(self, actions: np.ndarray) -> np.ndarray:
-        inside = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
-        return inside if inside.dtype is self._flat else inside.astype(self.space.dtype).reshape(-1, *self.space.shape)
+    def unit(self, actions: Array) -> Array:
+        """Flat elements of the box as points of [−1, 1]ᵈ."""
+        return (actions - like(actions, self.centre)) / like(actions, np.where(self.radius > 0, self.radius, 1))
 
-    def from_buffer(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.float32, copy=False)
+    def _clipped(self, actions: Array) -> Array:
+        if is_numpy(actions):
+            inside = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
+        else:
+            inside = astype(actions, self.low.dtype).maximum(like(actions, self.low)).minimum(like(actions, self.high))
+        return inside if inside.dtype is self._flat else astype(inside, self.space.dtype).reshape(-1, *self.space.shape)
+
+    def from_buffer(self, actions: Array) -> Array:
+        return astype(actions, np.float32)
 
     def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """It is diagonal: 1/σ² for the mean and 2 for log σ."""
@@ -226,8 +239,47 @@ class Gaussian(Family):
         diagonal = np.concatenate([np.exp(-2 * log_std), np.full_like(log_std, 2)], axis=1)
         return lambda tangent: diagonal * tangent
 
+    # Actions as the env receives them.
+
+    def played_log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Of actions in the env's units, (n,). A dimension with equal bounds has no say.
+
+        Clipping puts probability on the bounds themselves, and so does tanh once it is rounded. So a thin edge of the
+        box counts as a point with a probability, and only the inside has a density. Ratios of policies are then right.
+        """
+        draws, side, radius = self._undone(actions)
+        terms, edge = self._log_densities(params.astype(np.float64), draws), side != 0
+        if self.squashed:
+            terms -= log_tanh_slope(draws) + np.log(radius)
+        terms[edge] = self._log_tails(params, draws, side)
+        return terms[:, self.radius > 0].sum(axis=1)
+
+    def draws_behind(self, params: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """What the policy drew, given that the env received these actions. On an edge it is a sample of the tail.
+
+        So the mean gradient of their ``log_prob`` is that of :meth:`played_log_prob`.
+        """
+        (mean, log_std), (draws, side, _) = self.split(params.astype(np.float64)), self._undone(actions)
+        edge, fixed = side != 0, self.radius == 0
+        tail = self._log_tails(params, draws, side) - rng.exponential(size=edge.sum())
+        draws[edge] = mean[edge] - side[edge] * np.exp(log_std[edge]) * scipy.special.ndtri_exp(tail)
+        draws[:, fixed] = (mean + np.exp(log_std) * rng.standard_normal(mean.shape))[:, fixed]
+        return draws.astype(np.float32)
+
+    def _log_tails(self, params: np.ndarray, draws: np.ndarray, side: np.ndarray) -> np.ndarray:
+        mean, log_std = self.split(params.astype(np.float64))
+        return scipy.special.log_ndtr((side * (mean - draws) * np.exp(-log_std))[side != 0])
+
+    def _undone(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The draws behind actions, or where the edge begins; −1 or 1 on an edge, else 0; and the radii."""
+        centre, radius = self.centre.astype(np.float64), np.where(self.radius > 0, self.radius, 1).astype(np.float64)
+        inner = 1 - np.maximum(_EDGE, 2.0**-21 * np.abs(centre) / radius).clip(max=0.1)
+        scaled = self.unit(actions.reshape(len(actions), -1).astype(np.float64))
+        side, scaled = np.sign(scaled) * (np.abs(scaled) >= inner), scaled.clip(-inner, inner)
+        return np.arctanh(scaled) if self.squashed else centre + radius * scaled, side, radius
+
 
 def discrete_family(space: spaces.Space) -> Categorical | Categoricals:
     if isinstance(space, spaces.Discrete):
         return Categorical(int(space.n), int(space.start), space.dtype)
-    return Categoricals(space)  # type: ignore[arg-type]
+    return Categoricals(space)

@@ -2,8 +2,9 @@
 
 import math
 
-import torch as th
-from torch.nn.functional import softplus
+import numpy as np
+
+from sb3_softrl.common.arrays import Array, library, like, log_softmax, softplus
 
 # The share of the uniform density. It bounds every importance weight, and finds the modes that the rest has missed.
 UNIFORM_SHARE = 0.125
@@ -11,11 +12,11 @@ _LOG_SCALES = (math.log(1e-3), math.log(2.0))
 _MAX_LOGIT = 4.0
 
 
-def output_bounds(n_components: int, n_dimensions: int) -> tuple[th.Tensor, th.Tensor]:
+def output_bounds(n_components: int, n_dimensions: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest parameters of a :class:`LogisticMixture`, each (C, 1 + 2d)."""
     low = [-_MAX_LOGIT] + [-1.0] * n_dimensions + [_LOG_SCALES[0]] * n_dimensions
     high = [_MAX_LOGIT] + [1.0] * n_dimensions + [_LOG_SCALES[1]] * n_dimensions
-    return th.tensor(low).repeat(n_components, 1), th.tensor(high).repeat(n_components, 1)
+    return np.array([low] * n_components, np.float32), np.array([high] * n_components, np.float32)
 
 
 class LogisticMixture:
@@ -25,40 +26,42 @@ class LogisticMixture:
     truncated logistic can peak there, has exponential tails, and inverts in closed form.
 
     :param params: For each of B states and C components: a logit, d locations and d log-scales, (B, C, 1 + 2d),
-        within :func:`output_bounds`.
+        within :func:`output_bounds`. An array or a tensor, as the other arguments then are.
     """
 
-    def __init__(self, params: th.Tensor) -> None:
-        self._dimensions = (params.shape[2] - 1) // 2
-        logits, self.locations, self._log_scales = params.split([1, self._dimensions, self._dimensions], dim=2)
-        self._log_shares = logits[..., 0].log_softmax(dim=1) + math.log(1 - UNIFORM_SHARE)
-        self._scales = self._log_scales.exp()
+    def __init__(self, params: Array) -> None:
+        self._xp = xp = library(params)
+        self._dimensions = size = (params.shape[2] - 1) // 2
+        self.locations, self._log_scales = params[..., 1 : 1 + size], params[..., 1 + size :]
+        self._log_shares = log_softmax(params[..., 0]) + math.log(1 - UNIFORM_SHARE)
+        self._scales = xp.exp(self._log_scales)
         # The untruncated mass below the box and inside it. The bounds on the parameters keep the second above 0.2.
-        self._below = th.sigmoid((-1 - self.locations) / self._scales)
-        self._inside = th.sigmoid((1 - self.locations) / self._scales) - self._below
+        self._below, up_to = (0.5 + 0.5 * xp.tanh((end - self.locations) / (2 * self._scales)) for end in (-1, 1))
+        self._inside = up_to - self._below
 
-    def transform(self, points: th.Tensor) -> th.Tensor:
+    def transform(self, points: Array) -> Array:
         """Turn uniform points of the unit cube, (B, n, 1 + d), into samples, (B, n, d).
 
         A point's first coordinate picks the component, and the others are quantiles within it.
         """
-        n_components = self._log_shares.shape[1]
-        picks = (self._log_shares.exp().cumsum(dim=1)[:, None] < points[..., :1]).sum(dim=2, keepdim=True)
-        table = th.cat([self.locations, self._scales, self._below, self._inside], dim=2)
-        picked = table.gather(1, picks.clamp(max=n_components - 1).expand(-1, -1, table.shape[2]))
-        locations, scales, below, inside = picked.chunk(4, dim=2)
-        quantiles = points[..., 1:]
-        samples = locations + scales * th.logit(below + quantiles * inside, eps=1e-7)
-        return th.where(picks == n_components, 2 * quantiles - 1, samples.clamp(-1, 1))
+        xp, n_components, size = self._xp, self._log_shares.shape[1], self._dimensions
+        picks = (xp.exp(self._log_shares).cumsum(1)[:, None] < points[..., :1]).sum(axis=2)[..., None]
+        table = xp.concatenate([self.locations, self._scales, self._below, self._inside], axis=2)
+        picked = xp.where(picks == like(points, np.arange(n_components)), xp.ones_like(points[..., :1]), 0) @ table
+        locations, scales, below, inside = (picked[..., i * size : (i + 1) * size] for i in range(4))
+        mass = (below + points[..., 1:] * inside).clip(1e-7, 1 - 1e-7)
+        samples = locations + scales * xp.log(mass / (1 - mass))
+        return xp.where(picks == n_components, 2 * points[..., 1:] - 1, samples.clip(-1, 1))
 
-    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+    def log_prob(self, actions: Array) -> Array:
         """The log-density of actions in the box, (B, n, d) to (B, n)."""
-        # The n actions go last: torch vectorises along that axis, and C and d are short.
-        z = (actions.transpose(1, 2)[:, None].contiguous() - self.locations[..., None]) / self._scales[..., None]
-        offsets = self._log_shares - (self._log_scales + self._inside.log()).sum(dim=2)
-        components = offsets[..., None] + (z - 2 * softplus(z)).sum(dim=2)
+        xp = self._xp
+        # The n actions go last: both libraries vectorise along that axis, and C and d are short.
+        z = (actions.swapaxes(1, 2)[:, None] - self.locations[..., None]) / self._scales[..., None]
+        offsets = self._log_shares - (self._log_scales + xp.log(self._inside)).sum(axis=2)
         uniform = math.log(UNIFORM_SHARE) - self._dimensions * math.log(2)
-        terms = th.cat([components, th.full_like(components[:, :1], uniform)], dim=1)
+        terms = offsets[..., None] + (z - 2 * softplus(z)).sum(axis=2) - uniform
         # exp() is very slow where it underflows, and such terms count for nothing.
-        largest = terms.detach().amax(dim=1)
-        return largest + (terms - largest[:, None]).clamp(min=-30).exp().sum(dim=1).log()
+        top = xp.amax(terms, axis=1).clip(min=0)
+        top = top if xp is np else top.detach()
+        return uniform + top + xp.log(xp.exp((terms - top[:, None]).clip(min=-30)).sum(axis=1) + xp.exp(-top))

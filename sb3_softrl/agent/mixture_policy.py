@@ -18,14 +18,11 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from sb3_softrl.agent import particles
-from sb3_softrl.agent.mixture import LogisticMixture, output_bounds
+from sb3_softrl.agent.mixture_agent import MixtureAgent
+from sb3_softrl.agent.networks import on_actions
 from sb3_softrl.common.arguments import check_net_arch, flag, integer
 
 __all__ = ["MixtureCnnPolicy", "MixtureMultiInputPolicy", "MixturePolicy"]
-
-# The weight of the squared distance by which the proposal's outputs overshoot their bounds.
-_OVERSHOOT_WEIGHT = 0.1
 
 
 class _Network(nn.Module):
@@ -52,46 +49,28 @@ class _Critic(_Network):
             for _ in range(policy.n_critics)
         )
 
-    def forward(self, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        """Each estimate, from (B, f) and (B, d) to (n_critics, B)."""
-        inputs = th.cat([features, actions], dim=1)
-        return th.stack([network(inputs)[:, 0] for network in self.q_networks])
-
     def lowest(self, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
         """The lowest estimate for n actions in each state, from (B, f) and (B, n, d) to (B, n)."""
-        size, count, _ = actions.shape
-        repeated = features[:, None].expand(-1, count, -1).flatten(0, 1)
-        return self(repeated, actions.flatten(0, 1)).amin(dim=0).view(size, count)
+        return th.cat([on_actions(network, features, actions) for network in self.q_networks], dim=2).amin(dim=2)
 
 
 class _Proposal(_Network):
-    """From features to a :class:`LogisticMixture`."""
-
-    low: th.Tensor
-    high: th.Tensor
+    """From features to the parameters of a ``LogisticMixture``, before they are held within their bounds."""
 
     def __init__(self, policy: "MixturePolicy", layers: list[int]) -> None:
         super().__init__(policy, None if policy.share_features_extractor else policy.make_features_extractor())
         n_outputs = policy.n_components * (1 + 2 * policy.action_dim)
         modules = create_mlp(policy.critic.features_dim, n_outputs, layers, policy.activation_fn)
-        low, high = output_bounds(policy.n_components, policy.action_dim)
-        self.register_buffer("low", low, persistent=False)
-        self.register_buffer("high", high, persistent=False)
         self.network = nn.Sequential(*modules)
         head: Any = modules[-1]
         with th.no_grad():
             # Start wide, and with the components apart: equal ones would get equal gradients and never part.
             head.weight.mul_(0.1)
-            logits, locations, log_scales = head.bias.view_as(low).tensor_split([1, 1 + policy.action_dim], dim=1)
+            rows = head.bias.view(policy.n_components, -1)
+            logits, locations, log_scales = rows.tensor_split([1, 1 + policy.action_dim], dim=1)
             logits.zero_()
             locations.uniform_(-0.7, 0.7)
             log_scales.fill_(-1.0)
-
-    def forward(self, features: th.Tensor) -> tuple[LogisticMixture, th.Tensor]:
-        outputs = self.network(features).view(-1, *self.low.shape)
-        params = outputs.clamp(self.low, self.high)
-        # A clamped output has no gradient but this one, which keeps it where the likelihood can win it back.
-        return LogisticMixture(params), _OVERSHOOT_WEIGHT * (outputs - params).square().sum() / outputs.shape[0]
 
 
 class MixturePolicy(BasePolicy):
@@ -154,26 +133,15 @@ class MixturePolicy(BasePolicy):
         trained = [*self.critic.parameters(), *self.proposal.parameters()]
         self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
-    def propose(
-        self, observations: PyTorchObs, critic_features: th.Tensor | None = None
-    ) -> tuple[LogisticMixture, th.Tensor]:
-        """The proposal in each state, and a penalty to add to its loss. Pass the critic's features if at hand."""
-        if not self.share_features_extractor:
-            return self.proposal(self.proposal.features(observations))
-        features = self.critic.features(observations) if critic_features is None else critic_features
-        return self.proposal(features.detach())
-
     def forward(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         """An action in [−1, 1]ᵈ for each observation, drawn with torch's global generator."""
         return self._predict(observation, deterministic)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         self.set_training_mode(False)
-        if deterministic:
-            actions = particles.mode(self, observation)
-        else:
-            rng = np.random.default_rng(int(th.randint(2**62, ())))
-            actions = particles.draw(self, observation, self.n_particles, rng).resample(self.temperature, rng)
+        agent = MixtureAgent(self, self.observation_space, self.action_space)
+        rng = np.random.default_rng(int(th.randint(2**62, ())))
+        actions = agent.mode(observation, None) if deterministic else agent.sample(observation, None, rng)
         return th.as_tensor(actions, device=self.device)
 
     def set_training_mode(self, mode: bool) -> None:

@@ -1,100 +1,135 @@
 """What a loss sees of the networks as they are now. Each quantity is computed when it is first read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch as th
 
-from sb3_softrl.agent import torch_distributions
-from sb3_softrl.agent.distributions import Family
-from sb3_softrl.objectives import soft_value
+from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.networks import TARGET
+from sb3_softrl.common.arrays import like
+from sb3_softrl.common.observations import Observations
 
-# Gives a batch's Q-values and its log prior, each (n, A).
-QSource = Callable[[], tuple[th.Tensor, th.Tensor | None]]
+# An engine's `forward`: from names, observations and any actions to the networks' outputs, with gradients.
+Forward = Callable[..., list[th.Tensor]]
 
 
-class PolicyOutputs:
+class _Outputs:
+    def __init__(self, agent: Any, forward: Forward, states: tuple[Observations, ...], actions: th.Tensor) -> None:
+        self._agent, self._forward, self._states, self._actions = agent, forward, states, actions
+        self._known: dict[str, th.Tensor] = {}
+
+    def __getitem__(self, name: str) -> th.Tensor:
+        """The outputs of one of the class's ``networks()`` for the batch's observations and actions, (n, outputs)."""
+        if name not in self._known:
+            self._known[name] = self.network(name)
+        return self._known[name]
+
+    def network(self, name: str, actions: th.Tensor | None = None, *, next: bool = False) -> th.Tensor:
+        """The outputs of one of the class's ``networks()``, (n, outputs).
+
+        :param name: A target network's outputs have no gradient.
+        :param actions: For a network that takes one, in place of the batch's: each choice one-hot or as probabilities,
+            then each Box dimension in [−1, 1]. The gradient flows on into them.
+        :param next: Read the batch's next observations, which only a replayed batch has.
+        """
+        agent = self._agent
+        require_declared(agent, name)
+        if next and len(self._states) == 1:
+            raise ValueError("next=True needs a replayed batch: an on-policy one has no next observations")
+        if actions is not None and not agent.takes_action(name):
+            raise ValueError(f"The network {name!r} takes no actions; declare it with takes_action=True")
+        if actions is None and agent.takes_action(name):
+            actions = agent.family.encoded(self._actions)
+        with th.set_grad_enabled(th.is_grad_enabled() and not name.endswith(TARGET)):
+            return self._forward([name], self._states[next], actions)[0]
+
+
+def require_declared(agent: Any, name: str) -> None:
+    if name not in agent.declared:
+        raise ValueError(f"There is no network {name!r}: networks() declares {list(agent.declared) or 'none'}")
+
+
+class PolicyOutputs(_Outputs):
     """The actor and the critic on a batch. Each attribute is (n,), has gradients, and respects masks and squashing."""
 
     values: th.Tensor
     """V(s)."""
 
-    def __init__(
-        self, family: Family, params: th.Tensor, values: th.Tensor, actions: th.Tensor, old_params: th.Tensor
-    ) -> None:
-        self._family, self._params, self._actions, self._old_params = family, params, actions, old_params
-        self.values = values
+    def __init__(self, agent: Any, forward: Forward, observations: Observations, batch: Any, critic: bool) -> None:
+        super().__init__(agent, forward, (observations,), batch.actions)
+        params, *values = forward(["actor", "critic"] if critic else ["actor"], observations, batch.actions)
+        self._family, self._old_params = agent.family, batch.old_params
+        self._params = agent.family.masked(params, batch.masks)
+        if critic:
+            self.values = values[0].view(-1)
+
+    @property
+    def logits(self) -> th.Tensor:
+        """For discrete actions, (n, choices), in a mask's layout. A forbidden choice has −1e30."""
+        if not self._family.parts:
+            raise ValueError("now.logits needs discrete actions, but the action space is a Box")
+        return self._params[:, : self._family.n_logits].clamp(min=FORBIDDEN)
 
     @cached_property
     def log_probs(self) -> th.Tensor:
         """log π(a|s) of the actions taken. A squashed action's density is on [−1, 1]ᵈ."""
-        log_probs = torch_distributions.log_prob(self._family, self._params, self._actions)
-        if not self._family.squashed:
-            return log_probs
-        return log_probs - torch_distributions.log_tanh_slope(self._actions[:, len(self._family.parts) :]).sum(dim=1)
+        log_probs = self._family.log_prob(self._params, self._actions)
+        return log_probs - self._family.squashing(self._actions) if self._family.squashed else log_probs
 
     @cached_property
     def entropy(self) -> th.Tensor:
         """The exact entropy of π(·|s)."""
-        return torch_distributions.entropy(self._family, self._params)
+        return self._family.entropy(self._params)
 
     @cached_property
     def kl(self) -> th.Tensor:
         """The exact KL(π_old‖π), where π_old collected the batch."""
-        return torch_distributions.kl(self._family, self._old_params, self._params)
+        return self._family.kl(self._old_params, self._params)
 
 
-class QOutputs:
+class QOutputs(_Outputs):
     """The Q-network on a batch, with gradients. V and π respect the masks and the prior."""
 
     def __init__(
-        self,
-        here: QSource,
-        there: QSource,
-        actions: th.Tensor,
-        temperature: float,
-        parts: Sequence[slice] = (slice(None),),
+        self, agent: Any, forward: Forward, states: tuple[Observations, ...], masks: tuple[Any, ...], columns: th.Tensor
     ) -> None:
-        self._here, self._there, self._temperature, self._parts = here, there, temperature, parts
-        self._actions = actions.reshape(len(actions), -1)
-
-    def _soft_value(self, q: th.Tensor, log_prior: th.Tensor | None) -> th.Tensor:
-        terms = [
-            soft_value(q[:, part], self._temperature, None if log_prior is None else log_prior[:, part])
-            for part in self._parts
-        ]
-        return sum(terms[1:], terms[0])
+        starts = like(columns, [part.start for part in agent.layout.parts])
+        super().__init__(agent, forward, states, columns.reshape(len(columns), -1) - starts)
+        self._masks, self._columns, self._layout = masks, columns, agent.layout
 
     @cached_property
-    def _present(self) -> tuple[th.Tensor, th.Tensor | None]:
-        return self._here()
+    def _log_prior(self) -> th.Tensor | None:
+        return like(self._columns, self._agent.log_prior(self._states[0], self._masks[0]))
 
-    @property
+    @cached_property
     def q_values(self) -> th.Tensor:
         """Q(s, ·), (n, A), forbidden actions included. Where Q is a sum over components, these are its terms."""
-        return self._present[0]
+        return self._forward(["q"], self._states[0])[0]
 
     @cached_property
     def q(self) -> th.Tensor:
         """Q(s, a) of the actions taken, (n,)."""
-        return self.q_values.gather(1, self._actions).sum(dim=1)
+        return self._layout.taken(self.q_values, self._columns)
 
     @cached_property
     def values(self) -> th.Tensor:
         """``V(s) = τ·log Σₐ prior·exp(Q/τ)``, (n,)."""
-        return self._soft_value(*self._present)
+        return self._layout.values(self.q_values, self._agent.temperature, self._log_prior)
 
     @cached_property
     def next_values(self) -> th.Tensor:
         """V(s'), (n,), from the same network. The target network's is in the batch's ``targets``."""
-        return self._soft_value(*self._there())
+        log_prior = self._agent.log_prior(self._states[1], self._masks[1])
+        return self._layout.values(self._forward(["q"], self._states[1])[0], self._agent.temperature, log_prior)
 
     @cached_property
     def log_probs(self) -> th.Tensor:
         """``log π(a|s) = log prior + (Q − V)/τ`` of the actions taken, (n,)."""
-        if self._temperature == 0:
+        if self._agent.temperature == 0:
             raise ValueError("now.log_probs needs temperature > 0: at 0 the policy is greedy, and has no gradient")
-        log_ratio, log_prior = (self.q - self.values) / self._temperature, self._present[1]
-        if log_prior is None:
+        log_ratio = (self.q - self.values) / self._agent.temperature
+        if self._log_prior is None:
             return log_ratio
-        return log_ratio + log_prior.expand_as(self.q_values).gather(1, self._actions).sum(dim=1)
+        return log_ratio + self._layout.taken(self._log_prior.expand_as(self.q_values), self._columns)

@@ -1,5 +1,9 @@
-"""The action prior that the temperature pulls a policy towards, and its interplay with masks."""
+"""The action prior that the temperature pulls a policy towards, and its interplay with masks.
 
+A prior reads observations as the env gave them, as arrays or, in an exported agent, as tensors.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,51 +12,46 @@ import scipy
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import nn
 
-from sb3_softrl.agent.distributions import FORBIDDEN, Family, Gaussian, log_softmax, log_tanh_slope
+from sb3_softrl.agent.distributions import FORBIDDEN, Family, Gaussian, by_part, log_tanh_slope
 from sb3_softrl.agent.masks import require_a_choice
-from sb3_softrl.common.observations import Observations, arrays_of
+from sb3_softrl.common.arrays import Array, as_numpy, astype, is_numpy, largest, library, like, log_softmax, pick
+from sb3_softrl.common.observations import Observations, arrays_of, count_rows, map_arrays
 from sb3_softrl.common.structures import has_box, leaves_of
 
 PriorArgument = str | Sequence[Any] | np.ndarray | Callable[[Any], Any] | BaseAlgorithm | None
 
 
-class Prior:
+class Prior(nn.Module):
     """The counting measure, or Lebesgue measure on [−1, 1]ᵈ. With it the regulariser is plain entropy."""
 
     reads_observations = False
-    # A model as the prior forbids the actions whose probability is less than this share of the largest.
-    cutoff = 0.0
-    # Whether it has to see each step once, and in order.
-    remembers = False
+    # For a prior that has to see each step once, and in order: that of its memory.
+    memory_shape: Any = None
     # A prior of probabilities is uniform in each Box dimension, whose length is 2.
     _log_length = 0.0
 
     def __init__(self, parts: Sequence[slice]) -> None:
+        super().__init__()
         self.parts = parts
 
-    def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
-        """The actions that both the masks and the prior permit; ``None`` if that is all of them."""
+    def allowed(self, observations: Observations, masks: Array | None) -> Array | None:
+        """The choices that both the masks and the prior permit; ``None`` if that is all of them."""
         return masks
 
-    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray | None:
+    def log_probs(self, observations: Observations, masks: Array | None) -> Array | None:
         """log prior of each discrete choice, ``-inf`` where it is forbidden; ``None`` if it is 0 throughout."""
-        return None if masks is None else np.where(masks, np.float32(0), np.float32(-np.inf))
+        return None if masks is None else _masked(like(masks, np.zeros(1, np.float32)), masks)
 
     def log_density(
         self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray | float:
         """log prior of the actions taken. For Box dimensions it is a density over the values before squashing."""
-        terms = self._of_choices(self.log_probs(observations, masks), actions) if self.parts else 0.0
+        terms = _of_choices(family, self.log_probs(observations, masks), actions) if self.parts else 0.0
         if not family.box:
             return terms
         return terms + (log_tanh_slope(actions[:, len(self.parts) :]) - self._log_length).sum(axis=1)
-
-    def _of_choices(self, log_probs: np.ndarray | None, actions: np.ndarray) -> np.ndarray | float:
-        if log_probs is None:
-            return 0.0
-        choices = actions.reshape(len(actions), -1)[:, : len(self.parts)].astype(np.int64, copy=False)
-        return np.take_along_axis(log_probs, choices + [part.start for part in self.parts], axis=1).sum(axis=1)
 
     def max_entropy(self, space: spaces.Space) -> float:
         """The entropy that a policy tends to as τ grows."""
@@ -70,9 +69,27 @@ class Prior:
                 f"the largest possible entropy, got {target}"
             )
 
-    def _renormalized(self, logits: np.ndarray) -> np.ndarray:
-        require_a_choice(logits > -np.inf, self.parts, "The prior gives no probability to any action the mask allows")
-        return np.concatenate([log_softmax(logits[:, part]) for part in self.parts], axis=1)
+    def _renormalized(self, logits: Array, masks: Array | None = None) -> Array:
+        logits = _masked(logits, masks)
+        if is_numpy(logits):  # A graph cannot branch on values.
+            complaint = "The prior gives no probability to any action the mask allows"
+            require_a_choice(logits > -np.inf, self.parts, complaint)
+        return astype(by_part(log_softmax, self.parts, logits), np.float32)
+
+
+def _masked(logits: Array, masks: Array | None) -> Array:
+    return logits if masks is None else library(logits).where(masks, logits, -math.inf)
+
+
+def _of_choices(family: Family, log_probs: np.ndarray | None, actions: np.ndarray) -> np.ndarray | float:
+    if log_probs is None:
+        return 0.0
+    return pick(np.broadcast_to(log_probs, (len(actions), family.n_logits)), family.columns(actions)).sum(axis=1)
+
+
+def _log(probabilities: Array) -> Array:
+    with np.errstate(divide="ignore"):
+        return library(probabilities).log(probabilities)
 
 
 class UniformBoxPrior(Prior):
@@ -86,17 +103,13 @@ class VectorPrior(Prior):
 
     def __init__(self, parts: Sequence[slice], probabilities: np.ndarray) -> None:
         super().__init__(parts)
-        self._support = None if probabilities.all() else probabilities[None] > 0
-        with np.errstate(divide="ignore"):
-            self._log_probs = self._renormalized(np.log(probabilities[None])).astype(np.float32)
+        self._log_probs, self._forbids = self._renormalized(_log(probabilities[None])), not probabilities.all()
 
-    def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
-        if self._support is None:
-            return masks
-        return self._support.repeat(n_rows, axis=0) if masks is None else self.log_probs(None, masks) > -np.inf
+    def allowed(self, observations: Observations, masks: Array | None) -> Array | None:
+        return self.log_probs(observations, masks) > -math.inf if self._forbids else masks
 
-    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        return self._log_probs if masks is None else self._renormalized(np.where(masks, self._log_probs, -np.inf))
+    def log_probs(self, observations: Observations, masks: Array | None) -> Array:
+        return self._log_probs if masks is None else self._renormalized(like(masks, self._log_probs), masks)
 
     def _choice_entropy(self) -> float:
         log_probs = self._log_probs[self._log_probs > -np.inf]
@@ -108,25 +121,20 @@ class _StatePrior(Prior):
 
     reads_observations, _log_length = True, np.log(2)
 
-    def allowed(self, observations: Observations, masks: np.ndarray | None, n_rows: int) -> np.ndarray | None:
-        return self.log_probs(observations, masks) > -np.inf if self.parts else None  # type: ignore[operator, return-value]
-
-    def _from_probabilities(self, probabilities: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        with np.errstate(divide="ignore"):
-            return self._renormalized(np.log(probabilities if masks is None else probabilities * masks)).astype(
-                np.float32
-            )
+    def allowed(self, observations: Observations, masks: Array | None) -> Array | None:
+        return self.log_probs(observations, masks) > -math.inf if self.parts else None  # type: ignore[operator]
 
 
 class TablePrior(_StatePrior):
-    """A row of probabilities for each Discrete observation."""
+    """A row of log-probabilities for each Discrete observation."""
 
-    def __init__(self, parts: Sequence[slice], table: np.ndarray, start: int) -> None:
+    def __init__(self, parts: Sequence[slice], log_table: np.ndarray, start: int) -> None:
         super().__init__(parts)
-        self.table, self._start = table, start
+        self._table, self._start = log_table, start
 
-    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        return self._from_probabilities(self.table[observations.ravel().astype(np.int64) - self._start], masks)
+    def log_probs(self, observations: Observations, masks: Array | None) -> Array:
+        states = astype(observations.reshape(-1), np.int64) - self._start
+        return self._renormalized(like(states, self._table)[states], masks)
 
 
 class FunctionPrior(_StatePrior):
@@ -136,47 +144,51 @@ class FunctionPrior(_StatePrior):
         if not parts:
             raise ValueError("With Box actions, prior must be None, 'uniform' or a trained model, got a function")
         super().__init__(parts)
-        self._function = function
+        self.function = function
 
-    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        shape, result = (len(arrays_of(observations)[0]), self.parts[-1].stop), self._function(observations)
-        probabilities = np.asarray(result.detach().cpu() if isinstance(result, th.Tensor) else result, np.float64)
-        if probabilities.shape != shape:
+    def log_probs(self, observations: Observations, masks: Array | None) -> Array:
+        if not is_numpy(arrays_of(observations)[0]):
+            if not isinstance(result := self.function(map_arrays(th.clone, observations)), th.Tensor):
+                raise TypeError(f"it returns a {type(result).__name__}, not a tensor")
+            return self._renormalized(_log(result.double()).float(), masks)
+        result = self.function(map_arrays(np.array, observations))  # a copy, which it may write to
+        probabilities = np.asarray(as_numpy(result) if isinstance(result, th.Tensor) else result, np.float64)
+        if probabilities.shape != (shape := (count_rows(observations), self.parts[-1].stop)):
             raise ValueError(
                 f"The function in prior was given a batch of {shape[0]} observations, and must return probabilities "
                 f"of the shape {shape}, got {probabilities.shape}"
             )
         _require_distributions(probabilities, self.parts)
-        return self._from_probabilities(probabilities, masks)
+        return self._renormalized(_log(probabilities), masks)
 
 
 class ModelPrior(_StatePrior):
-    """The policy of a trained model. ``reference`` gives its family and params for observations and their masks."""
+    """The policy of another agent.
 
-    def __init__(self, parts: Sequence[slice], reference: Any) -> None:
+    :param cutoff: It forbids the choices whose probability is less than this share of the largest.
+    """
+
+    def __init__(self, parts: Sequence[slice], agent: Any, cutoff: float = 0.0) -> None:
         super().__init__(parts)
-        self._reference, self.remembers = reference, reference.remembers
+        self.agent, self.cutoff, self.memory_shape = agent, cutoff, agent.memory_shape
 
-    def gaps(self, logits: np.ndarray) -> np.ndarray:
+    def gaps(self, logits: Array) -> Array:
         """Each logit less the largest of its part."""
-        return np.concatenate(
-            [logits[:, one] - logits[:, one].max(axis=1, keepdims=True) for one in self.parts], axis=1
-        )
+        return by_part(lambda own: own - largest(own), self.parts, logits)
 
-    def log_probs(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        return self._from_params(self._reference(observations, masks)[1])
+    def log_probs(self, observations: Observations, masks: Array | None) -> Array:
+        return self._from_params(self.agent(observations, masks))
 
-    def _from_params(self, params: np.ndarray) -> np.ndarray:
+    def _from_params(self, params: Array) -> Array:
         logits = params[:, : self.parts[-1].stop]
-        if self.cutoff:
-            logits = np.where(self.gaps(logits) >= np.log(self.cutoff), logits, -np.inf)
-        return self._renormalized(np.where(logits > FORBIDDEN / 2, logits, -np.inf))
+        least = math.log(self.cutoff) if self.cutoff else FORBIDDEN / 2
+        return self._renormalized(logits, self.gaps(logits) >= least)
 
     def log_density(
         self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray | float:
-        theirs, params = self._reference(observations, masks, advance=self.remembers)
-        terms = self._of_choices(self._from_params(params), actions) if self.parts else 0.0
+        params, theirs = self.agent(observations, masks), self.agent.family
+        terms = _of_choices(family, self._from_params(params), actions) if self.parts else 0.0
         if not family.box:
             return terms
         return terms + self._of_box(family.box, theirs.box, params[:, family.n_logits :], actions[:, len(self.parts) :])
@@ -230,7 +242,7 @@ def fixed_prior(prior: Any, parts: Sequence[slice], states: spaces.Space) -> Pri
                 f"A table as the prior must have the shape ({states.n}, {width}), got {probabilities.shape}"
             )
         _require_distributions(probabilities, parts)
-        return TablePrior(parts, probabilities, int(states.start))
+        return TablePrior(parts, _log(probabilities), int(states.start))
     if probabilities.shape != (width,):
         raise ValueError(f"prior must hold {width} probabilities, one per action, got {prior!r}")
     _require_distributions(probabilities[None], parts)

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_softrl.agent.distributions import Categoricals, Family, Gaussian, discrete_family
+from sb3_softrl.common.arrays import Array, astype, library
 from sb3_softrl.common.structures import Path, is_composite, leaves_of, nest
 
 
@@ -32,7 +33,6 @@ class Product(Family):
         if boxes:
             low, high = (np.concatenate([getattr(box, end) for box in boxes]) for end in ("low", "high"))
             self.box, self.squashed = Gaussian(spaces.Box(low, high, dtype=low.dtype), squashed), squashed
-        self.n_normals = self.box.size if self.box else 0
         #: Each side with its columns of the params, and of an action.
         self.sides: list[tuple[Any, slice, slice]] = []
         if self.choices:
@@ -60,37 +60,35 @@ class Product(Family):
         """What a buffer holds."""
         return spaces.Box(-np.inf, np.inf, (len(self.parts) + self.n_normals,))
 
-    def covering(self, masks: np.ndarray) -> np.ndarray:
-        return np.concatenate([masks, np.ones((len(masks), 2 * self.n_normals), bool)], axis=1)
-
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.concatenate([side.sample(params[:, own], rng) for side, own, _ in self.sides], 1, dtype=np.float32)
 
-    def mode(self, params: np.ndarray) -> np.ndarray:
-        return np.concatenate([side.mode(params[:, own]) for side, own, _ in self.sides], 1, dtype=np.float32)
+    def mode(self, params: Array) -> Array:
+        modes = [self.from_buffer(side.mode(params[:, own])) for side, own, _ in self.sides]
+        return library(params).concatenate(modes, axis=1)
 
-    def log_prob(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        terms = [
-            side.log_prob(params[:, own], side.from_buffer(actions[:, values])) for side, own, values in self.sides
-        ]
-        return np.sum(terms, axis=0)
+    def log_prob(self, params: Array, actions: Array) -> Array:
+        return sum(side.log_prob(params[:, own], actions[:, values]) for side, own, values in self.sides)
 
-    def entropy(self, params: np.ndarray) -> np.ndarray:
-        return np.sum([side.entropy(params[:, own]) for side, own, _ in self.sides], axis=0)
+    def entropy(self, params: Array) -> Array:
+        return sum(side.entropy(params[:, own]) for side, own, _ in self.sides)
 
-    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        return np.sum([side.kl(old[:, own], new[:, own]) for side, own, _ in self.sides], axis=0)
+    def kl(self, old: Array, new: Array) -> Array:
+        return sum(side.kl(old[:, own], new[:, own]) for side, own, _ in self.sides)
+
+    def leaves_to_env(self, actions: Array) -> list[Array]:
+        """A batch for each plain part of the action."""
+        return [leaf.family.to_env(leaf.family.from_buffer(actions[:, leaf.values])) for leaf in self.leaves]
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """An array of objects: a dict or a tuple for each env, which is how a VecEnv takes them."""
-        batches = [leaf.family.to_env(leaf.family.from_buffer(actions[:, leaf.values])) for leaf in self.leaves]
-        result = np.empty(len(actions), object)
+        batches, result = self.leaves_to_env(actions), np.empty(len(actions), object)
         for row in range(len(actions)):
             result[row] = nest(self.space, (batch[row] for batch in batches))
         return result
 
-    def from_buffer(self, actions: np.ndarray) -> np.ndarray:
-        return actions.astype(np.float32, copy=False)
+    def from_buffer(self, actions: Array) -> Array:
+        return astype(actions, np.float32)
 
     def fisher(self, params: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         blocks = [(side.fisher(params[:, own]), own) for side, own, _ in self.sides]

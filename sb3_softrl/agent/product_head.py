@@ -7,7 +7,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
-from sb3_softrl.agent import torch_distributions
 from sb3_softrl.agent.product import Product
 
 
@@ -25,23 +24,18 @@ class ProductDistribution(DiagGaussianDistribution):
         return self
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
-        return torch_distributions.log_prob(self._family, self.distribution, actions)
+        return self._family.log_prob(self.distribution, actions)
 
     def entropy(self) -> th.Tensor:
-        return torch_distributions.entropy(self._family, self.distribution)
-
-    def _best(self, params: th.Tensor, spread: Any) -> th.Tensor:
-        choices = [params[:, part].argmax(dim=1, keepdim=True).float() for part in self._family.parts]
-        return th.cat([*choices, params[:, self._family.n_logits : self.action_dim] + spread], dim=1)
+        return self._family.entropy(self.distribution)
 
     def mode(self) -> th.Tensor:
-        return self._best(self.distribution, 0)
+        return self._family.mode(self.distribution)
 
     def sample(self) -> th.Tensor:
-        params, log_std = self.distribution.clone(), self.distribution[:, self.action_dim :]
-        logits = params[:, : self._family.n_logits]
-        logits -= th.empty_like(logits).exponential_().log()
-        return self._best(params, log_std.exp() * th.randn_like(log_std))
+        logits, means, log_std = self.distribution.tensor_split([self._family.n_logits, self.action_dim], dim=1)
+        noisy = logits - th.empty_like(logits).exponential_().log(), means + log_std.exp() * th.randn_like(means)
+        return self._family.mode(th.cat(noisy, dim=1))
 
 
 def output_space(family: Product) -> spaces.Box:

@@ -1,13 +1,13 @@
 """How a Q-network's outputs stand for actions, and the soft maximum over them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_softrl.agent.distributions import Categorical, Categoricals, discrete_family
+from sb3_softrl.agent.distributions import Categorical, Categoricals, by_part, discrete_family
+from sb3_softrl.common.arrays import Array, like, pick
 from sb3_softrl.estimators.soft_maximum import soft_logits, soft_maximum, soft_policy
 
 #: A MultiDiscrete action with more combinations has a Q that is a sum of one term for each component.
@@ -25,15 +25,15 @@ class Combinations(Categorical):
         self.actions = (self.codes + space.start).astype(space.dtype)
         self.mask_columns = self.codes + [part.start for part in Categoricals(space).parts]
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        return self.actions[actions]
+    def to_env(self, actions: Array) -> Array:
+        return like(actions, self.actions)[actions]
 
     def from_buffer(self, actions: np.ndarray) -> np.ndarray:
         return np.ravel_multi_index(tuple(actions.astype(np.int64).T), self.sizes)
 
-    def spread(self, terms: np.ndarray) -> np.ndarray:
+    def spread(self, terms: Array) -> Array:
         """From a term for each component's choices, in a mask's layout, to their sum for each combination."""
-        return sum(terms[:, columns] for columns in self.mask_columns.T)  # type: ignore[return-value]
+        return sum(terms[:, like(terms, columns.copy())] for columns in self.mask_columns.T)
 
 
 class QActions:
@@ -55,20 +55,19 @@ class QActions:
         """From actions as a buffer holds them to their outputs: (n,), or (n, parts) if there are several."""
         return self.family.columns(codes) if self.factored else self.family.from_buffer(codes)
 
-    def taken(self, outputs: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def taken(self, outputs: Array, columns: Array) -> Array:
         """The sum of each row's outputs at its ``columns``."""
-        return np.take_along_axis(outputs, columns.reshape(len(columns), len(self.parts)), axis=1).sum(axis=1)
+        return pick(outputs, like(outputs, columns).reshape(-1, len(self.parts))).sum(axis=1)
 
-    def _each(self, function: Callable[..., Any], q: np.ndarray, temperature: float, log_prior: Any) -> list[Any]:
-        return [
-            function(q[:, part], temperature, None if log_prior is None else log_prior[:, part]) for part in self.parts
-        ]
+    def values(self, q: Array, temperature: float, log_prior: Array | None) -> Array:
+        first, *others = (
+            soft_maximum(q[:, part], temperature, None if log_prior is None else like(q, log_prior)[:, part])
+            for part in self.parts
+        )
+        return sum(others, first)
 
-    def values(self, q: np.ndarray, temperature: float, log_prior: np.ndarray | None) -> np.ndarray:
-        return np.sum(self._each(soft_maximum, q, temperature, log_prior), axis=0)
+    def logits(self, q: Array, temperature: float, log_prior: Array | None) -> Array:
+        return by_part(lambda own, prior: soft_logits(own, temperature, prior), self.parts, q, like(q, log_prior))
 
-    def logits(self, q: np.ndarray, temperature: float, log_prior: np.ndarray | None) -> np.ndarray:
-        return np.concatenate(self._each(soft_logits, q, temperature, log_prior), axis=1)
-
-    def policy(self, q: np.ndarray, temperature: float, log_prior: np.ndarray | None) -> np.ndarray:
-        return np.concatenate(self._each(soft_policy, q, temperature, log_prior), axis=1)
+    def policy(self, q: Array, temperature: float, log_prior: Array | None) -> Array:
+        return by_part(lambda own, prior: soft_policy(own, temperature, prior), self.parts, q, like(q, log_prior))

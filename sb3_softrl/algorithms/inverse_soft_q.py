@@ -11,13 +11,12 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_softrl.base import QOutputs, ReplayBatch, SoftOffPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
-from sb3_softrl.base.prior_model import normalizer_of
 from sb3_softrl.common.arguments import POSITIVE, number, schedulable
+from sb3_softrl.common.arrays import Array, like
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.data.logged import as_buffer, check_fit, require_dataset
-from sb3_softrl.data.statistics import Steps
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import as_members, codes_of
 
@@ -85,9 +84,8 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
         if self._offline_interval:
             data, pull = own, np.zeros(size, np.float32)
         else:
-            shown = replay.sample(
-                self._shown(), size - size // 2, 1, self.gamma, normalizer_of(self), self._random.train
-            )
+            rows = replay.draw_rows(self._shown(), size - size // 2, self._random.train)
+            shown = replay.read(self._shown(), rows, 1, self.gamma, self._agent.vec_normalizer)
             data, pull = replay.interleaved(shown, own), np.resize(_PULLS, size)
         ended = (data.discounts == 0) & (self.gamma > 0)
         if isinstance(self.observation_space, spaces.Discrete) and ended.any():
@@ -97,12 +95,12 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
             self._terminal_states = sorted({*self._terminal_states, *last.tolist()})
         return data._replace(rewards=pull)
 
-    def _targets(self, data: replay.Transitions, size: int) -> np.ndarray:
+    def _targets(self, data: replay.Transitions, size: int) -> Array:
         """An ending is a step that repeats for ever, so that it is worth ``pull/(1 − γ)``, and no escape or loss."""
         targets, ended = super()._targets(data, size), np.flatnonzero(data.discounts == 0)
         if len(ended):
-            q = self._engine.q_values(select_rows(data.observations, ended), target=True)
-            targets[ended] += self.gamma * q[np.arange(len(ended)), data.actions[ended]]
+            (q,) = self._engine.evaluate(["q_target"], select_rows(data.observations, ended))
+            targets[like(q, ended)] += self.gamma * self._agent.layout.taken(q, data.actions[ended])
         return targets
 
     def reward(
@@ -148,7 +146,7 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
                     "InverseSoftQ has nothing to imitate: pass demonstrations=, or assign them to the model"
                 )
             check_fit(self, data)
-            self._shown_buffer = as_buffer(self, data)
+            self._shown_buffer = as_buffer(data, self.observation_space, self.action_space, self.gamma)
         return self._shown_buffer
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,6 +159,6 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_demonstrations", "_shown_buffer"]
 
-    def _see(self, steps: Steps, wait: bool = False) -> bool:
-        """Autoscale prepares for the pulls, and no warning about the env's reward applies."""
-        return self._autoscaler.see(steps._replace(rewards=np.resize(_PULLS, len(steps.rewards))), wait)
+    def _measure_rewards(self, rewards: np.ndarray, terminated: np.ndarray) -> None:
+        """The values are those of the pulls."""
+        super()._measure_rewards(np.resize(_PULLS, len(rewards)), terminated)

@@ -34,7 +34,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     _rules = SoftOnPolicyAlgorithm._rules | {
@@ -49,6 +49,13 @@ class KLPPO(SoftOnPolicyAlgorithm):
         "vf_coef": NON_NEGATIVE,
     }
     _adapted = SoftOnPolicyAlgorithm._adapted | {"kl_coef": "_adapted_kl_coef"}
+
+    clip_range: Schedulable | None
+    clip_range_vf: Schedulable | None
+    target_kl: Schedulable | None
+    kl_coef: Schedulable
+    kl_target: Schedulable | None
+    _adapted_kl_coef: float | None = None
 
     def __init__(
         self,
@@ -86,41 +93,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
-        self.clip_range = clip_range
-        self.clip_range_vf = clip_range_vf
-        self.normalize_advantage = normalize_advantage
-        self.ent_coef = ent_coef
-        self.vf_coef = vf_coef
-        self.target_kl = target_kl
-        self.kl_coef = kl_coef
-        self.kl_target = kl_target
-        self._adapted_kl_coef: float | None = None
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            _init_setup_model=_init_setup_model,
-        )
+        super().__init__(**self._keep_own(locals()))
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -154,10 +127,10 @@ class KLPPO(SoftOnPolicyAlgorithm):
         if self.kl_target is not None:
             target = self.scheduled_value("kl_target", 0)
             self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, target)
-            self._symptoms.check_step(self, change.kl, target, _IF_STALLED)
+            self._check_step(change.kl, target, _IF_STALLED)
 
         self.logger.record("train/kl_coef", objective.kl_weight)
         if (clip_range := objective.clip_range) is not None:
             self.logger.record("train/clip_range", clip_range)
             self.logger.record("train/clip_fraction", np.mean(np.abs(np.expm1(change.log_ratios)) > clip_range))
-        self._log_update(batch, losses, change)
+        self._end_update(batch, losses, change)

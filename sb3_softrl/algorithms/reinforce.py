@@ -1,6 +1,6 @@
 """The Monte Carlo policy gradient (Williams 1992)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -15,10 +15,10 @@ from sb3_softrl.base import Rollout, SoftOnPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, one_of, schedulable
+from sb3_softrl.common.mismatches import check_finite
 from sb3_softrl.common.observations import map_arrays
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.data import rollout_buffers
-from sb3_softrl.data.stepping import check_finite, checked_statistics
+from sb3_softrl.data.sources import checked_statistics
 from sb3_softrl.estimators.returns import discounted_sums, other_episode_means
 from sb3_softrl.objectives.policy_gradient import Surrogate
 
@@ -43,7 +43,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     _default_rate = 5e-3
@@ -60,6 +60,11 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     }
     _built_into = SoftOnPolicyAlgorithm._built_into | dict.fromkeys(["use_rms_prop", "rms_prop_eps"], "policy")
     _tied_to_weights = ("policy_kwargs", "use_rms_prop")
+
+    baseline: str
+    returns: str
+    n_critic_updates: int
+    max_episode_steps: int
 
     def __init__(
         self,
@@ -95,41 +100,9 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
-        self.ent_coef = ent_coef
-        self.vf_coef = vf_coef
-        self.rms_prop_eps = rms_prop_eps
-        self.use_rms_prop = use_rms_prop
-        self.normalize_advantage = normalize_advantage
-        self.baseline = baseline
-        self.returns = returns
-        self.n_critic_updates = n_critic_updates
-        self.max_episode_steps = max_episode_steps
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            gae_lambda=1.0,
-            policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
-            batch_size=None,
-            n_epochs=None,
-            _init_setup_model=_init_setup_model,
-        )
+        if use_rms_prop:
+            policy_kwargs = with_rms_prop(policy_kwargs, rms_prop_eps)
+        super().__init__(**self._keep_own(locals()), gae_lambda=1.0, batch_size=None, n_epochs=None)
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -157,9 +130,9 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         batch, objective = self._begin_update(used), self._objective()
         loss = self._descend(objective, batch)
         for _ in range(self.n_critic_updates if objective.value_weight else 0):
-            self._engine.fit_values(batch)
+            self._fit_critic(batch)
         self._n_updates += 1
-        self._log_update(batch, [loss] if loss else [])
+        self._end_update(batch, [loss] if loss else [])
 
     def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:
         """Write ``Gₜ`` and ``Gₜ − bₜ`` into the buffer."""
@@ -200,8 +173,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
                 boundaries[env].append(step + 1)
         return boundaries
 
-    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool]:
-        super()._start_rollout(env, buffer, n_steps)
+    def _start_rollout(self, env: VecEnv, n_steps: int) -> Callable[[int, Sequence[int]], bool]:
         if not np.all(self._last_episode_starts):
             with checked_statistics(self._vec_normalize_env):
                 self._last_obs = map_arrays(np.array, env.reset())
@@ -209,20 +181,18 @@ class REINFORCE(SoftOnPolicyAlgorithm):
             check_finite("observation", self._last_obs)
         unfinished = {index: [0] for index in range(env.num_envs)}
 
-        def is_complete(dones: np.ndarray) -> bool:
+        def is_complete(length: int, ended: Sequence[int]) -> bool:
             for index, ends in list(unfinished.items()):
-                if dones[index]:
-                    ends.append(buffer.pos)
+                if index in ended:
+                    ends.append(length)
                     if self._suffices(ends):
                         del unfinished[index]
-                elif buffer.pos - ends[-1] >= self.max_episode_steps:
+                elif length - ends[-1] >= self.max_episode_steps:
                     raise EndlessEpisodeError(
                         f"An episode of env {index} has not ended after max_episode_steps={self.max_episode_steps}. "
                         "REINFORCE needs whole episodes: wrap the env in gymnasium.wrappers.TimeLimit, "
                         "or raise max_episode_steps."
                     )
-            if not unfinished or buffer.full:
-                rollout_buffers.resize(buffer, 2 * buffer.pos if unfinished else buffer.pos)
             return not unfinished
 
         return is_complete

@@ -12,6 +12,7 @@ from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.common.arguments import FRACTION, integer, number
+from sb3_softrl.common.arrays import Array, astype, library, like, pick
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.estimators.returns import tree_backup
@@ -41,7 +42,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     _rules = SoftOffPolicyAlgorithm._rules | {
@@ -56,6 +57,10 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     _value_span = 20.0
 
     policy: DQNPolicy
+    munchausen: float
+    exploration_fraction: float
+    exploration_initial_eps: float
+    exploration_final_eps: float
 
     def __init__(
         self,
@@ -99,46 +104,8 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     ) -> None:
         if exploration_initial_eps is None:
             exploration_initial_eps = 1.0 if exploration_final_eps else 0.0
-        self.n_steps = n_steps
-        self.exploration_fraction = exploration_fraction
-        self.exploration_initial_eps = exploration_initial_eps
-        self.exploration_final_eps = exploration_final_eps
-        self.target_entropy = target_entropy
-        self.munchausen = munchausen
-        self.exploration_schedule = None
-        self.exploration_rate = 0.0
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            double_q=double_q,
-            prioritized_replay=prioritized_replay,
-            prioritized_replay_alpha=prioritized_replay_alpha,
-            prioritized_replay_beta=prioritized_replay_beta,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            target_update_interval=target_update_interval,
-            max_grad_norm=max_grad_norm,
-            _init_setup_model=_init_setup_model,
-        )
+        self.exploration_schedule, self.exploration_rate = None, 0.0
+        super().__init__(**self._keep_own(locals()))
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -163,38 +130,36 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         super().train(gradient_steps, batch_size)
         if self.target_entropy is not None and n_collected:
             error = (self.target_entropy - self._entropy(n_collected)) / np.log(
-                [part.stop - part.start for part in self._layout.parts]
+                [part.stop - part.start for part in self._agent.layout.parts]
             ).sum()
             change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
             self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 
-    def _targets(self, data: replay.Transitions, size: int) -> np.ndarray:
-        """``y = r + γ·V(s')``, or its tree backup."""
-        if data.follows is None and not self.munchausen:
-            return super()._targets(data, size)
-        layout, temperature = self._layout, self._network_temperature
-        log_prior = self._log_prior(data.next_observations, data.next_masks)
+    def _targets(self, data: replay.Transitions, size: int) -> Array:
+        """``y = r + γ·V(s')``, or its tree backup. The loss is ``(Q(s, a) − y)²``."""
+        agent, layout, temperature = self._agent, self._agent.layout, self._agent.temperature
+        log_prior = agent.log_prior(data.next_observations, data.next_masks)
         q, guide, values = self._bootstrap(data.next_observations, log_prior)
+        rewards, discounts = like(q, data.rewards), like(q, data.discounts)
+        if data.follows is None and not self.munchausen:
+            return astype(rewards + discounts * values, np.float32)
         # Row i of `q` is the state in which the action of row i + size was taken.
-        rewards, later, n_later = data.rewards, data.actions[size:], len(q) - size
+        later, n_later = like(q, data.actions[size:]), len(q) - size
         later_q = layout.taken(q[:n_later], later)
         if self.munchausen:
-            first_q = self._engine.q_values(data.observations, target=True)
-            first_values = layout.values(first_q, temperature, self._log_prior(data.observations, data.masks))
-            own_values = layout.values(q, temperature, log_prior) if self.double_q else values
+            (first_q,) = self._engine.evaluate(["q_target"], data.observations)
+            first_values = self._engine.soft_values(
+                first_q, temperature, agent.log_prior(data.observations, data.masks)
+            )
+            own_values = self._engine.soft_values(q, temperature, log_prior) if self.double_q else values
             # τ·log(π/prior) is the advantage. Under a prior it can be positive, so it is clipped from below only.
             advantages = [layout.taken(first_q, data.actions[:size]) - first_values, later_q - own_values[:n_later]]
-            rewards = rewards + self.munchausen * np.maximum(np.concatenate(advantages), -1)
+            rewards = rewards + self.munchausen * library(q).concatenate(advantages).clip(min=-1)
         if data.follows is None:
-            return (rewards + data.discounts * values).astype(np.float32, copy=False)
-        shares = np.take_along_axis(
-            layout.policy(guide, temperature, log_prior)[:n_later], later.reshape(n_later, -1), axis=1
-        )
-        by_step = (
-            one.reshape(-1, size)
-            for one in (rewards, data.discounts, values, later_q, shares.prod(axis=1) * data.follows)
-        )
-        return tree_backup(*by_step).astype(np.float32, copy=False)
+            return astype(rewards + discounts * values, np.float32)
+        shares = pick(layout.policy(guide, temperature, log_prior)[:n_later], later.reshape(n_later, -1)).prod(axis=1)
+        by_step = rewards, discounts, values, later_q, shares * like(q, data.follows)
+        return astype(tree_backup(*(one.reshape(-1, size) for one in by_step)), np.float32)
 
     # ε-exploration.
 
@@ -216,17 +181,11 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         return ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
 
     def _on_step(self) -> None:
-        super()._on_step()
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        super()._on_step()
 
-    def _explore(self, q: np.ndarray, log_prior: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        """Sample π, or with probability ε any allowed action. Where Q is a sum, each component explores by itself."""
-        if (rate := self.exploration_rate) > 0 and len(q) == 1 and not self._layout.factored:
-            return self._any_allowed(log_prior, 1, rng) if rng.random() < rate else super()._explore(q, log_prior, rng)
-        actions = super()._explore(q, log_prior, rng)
-        if rate > 0 and (at_random := rng.random(actions.shape) < rate).any():
-            return np.where(at_random, self._any_allowed(log_prior, len(q), rng), actions)
-        return actions
+    def _inform_agent(self) -> None:
+        vars(self._agent).update(temperature=self._network_temperature, exploration_rate=self.exploration_rate)
 
     def dump_logs(self) -> None:
         """Write the logs."""

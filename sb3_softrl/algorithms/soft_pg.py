@@ -42,7 +42,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     _default_rate = 3e-3
@@ -56,6 +56,9 @@ class SoftPG(SoftOnPolicyAlgorithm):
     }
     _built_into = SoftOnPolicyAlgorithm._built_into | dict.fromkeys(["use_rms_prop", "rms_prop_eps"], "policy")
     _tied_to_weights = ("policy_kwargs", "use_rms_prop")
+
+    n_critic_updates: int | None
+    _entropy_error: float | None = None
 
     def __init__(
         self,
@@ -92,40 +95,9 @@ class SoftPG(SoftOnPolicyAlgorithm):
     ) -> None:
         if temperature is None:
             temperature = 0.0 if use_sde else 0.01
-        self.ent_coef = ent_coef
-        self.vf_coef = vf_coef
-        self.rms_prop_eps = rms_prop_eps
-        self.use_rms_prop = use_rms_prop
-        self.normalize_advantage = normalize_advantage
-        self.target_entropy = target_entropy
-        self.n_critic_updates = n_critic_updates
-        self._entropy_error: float | None = None
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            policy_kwargs=with_rms_prop(policy_kwargs, rms_prop_eps) if use_rms_prop else policy_kwargs,
-            batch_size=None,
-            n_epochs=None,
-            _init_setup_model=_init_setup_model,
-        )
+        if use_rms_prop:
+            policy_kwargs = with_rms_prop(policy_kwargs, rms_prop_eps)
+        super().__init__(**self._keep_own(locals()), batch_size=None, n_epochs=None)
 
     def _objective(self) -> Surrogate:
         """The policy has not moved since it collected the rollout, so ρ = 1 and ``∇(ρ·A) = A·∇log π``."""
@@ -138,16 +110,16 @@ class SoftPG(SoftOnPolicyAlgorithm):
         loss = self._descend(self._objective(), batch)
         further = self.n_steps // _STEPS_PER_CRITIC_UPDATE if self.n_critic_updates is None else self.n_critic_updates
         for _ in range(further if self.vf_coef else 0):
-            self._engine.fit_values(batch)
+            self._fit_critic(batch)
         self._n_updates += 1
         if self.target_entropy is not None:
             self._adapt_temperature(batch, self.target_entropy)
-        self._log_update(batch, [loss] if loss else [])
+        self._end_update(batch, [loss] if loss else [])
 
     def _adapt_temperature(self, batch: RolloutBatch, target: float) -> None:
-        entropy = float(self._engine.family.entropy(batch.old_params).mean())
+        entropy = float(self._agent.family.entropy(batch.old_params).mean())
         # A collapsing policy gives an ever larger error, as the log of a discrete entropy or as a Gaussian's log σ.
-        if not self._engine.family.box:
+        if not self._agent.family.box:
             gap = math.log(target / max(entropy, 1e-9))
         else:
             gap = _BOX_GAIN * (target - entropy) / batch.actions.shape[1]

@@ -1,7 +1,6 @@
 """Trust region policy optimisation (Schulman et al. 2015)."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,7 @@ from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
-from sb3_softrl.engines.coordinates import Units
-from sb3_softrl.objectives.policy_gradient import Surrogate
+from sb3_softrl.objectives import surrogate
 
 __all__ = ["TRPO"]
 
@@ -35,7 +33,7 @@ class TRPO(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     _rules = SoftOnPolicyAlgorithm._rules | {
@@ -49,6 +47,13 @@ class TRPO(SoftOnPolicyAlgorithm):
         "target_kl": schedulable(POSITIVE),
     }
     _calls_loss = False
+
+    cg_max_steps: int
+    cg_damping: float
+    line_search_shrinking_factor: float
+    line_search_max_iter: int
+    n_critic_updates: int
+    sub_sampling_factor: int
 
     def __init__(
         self,
@@ -84,40 +89,8 @@ class TRPO(SoftOnPolicyAlgorithm):
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
-        self.cg_max_steps = cg_max_steps
-        self.cg_damping = cg_damping
-        self.line_search_shrinking_factor = line_search_shrinking_factor
-        self.line_search_max_iter = line_search_max_iter
-        self.n_critic_updates = n_critic_updates
-        self.normalize_advantage = normalize_advantage
-        self.target_kl = target_kl
-        self.sub_sampling_factor = sub_sampling_factor
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            max_grad_norm=1.0,  # The base asks for it; TRPO clips nothing.
-            batch_size=batch_size,
-            n_epochs=None,
-            _init_setup_model=_init_setup_model,
-        )
+        # The base asks for a gradient norm, though TRPO clips nothing.
+        super().__init__(**self._keep_own(locals()), n_epochs=None, max_grad_norm=1.0)
 
     def train(self) -> None:
         """Take one natural-gradient step within the trust region, then fit the critic."""
@@ -126,45 +99,49 @@ class TRPO(SoftOnPolicyAlgorithm):
             batch = batch.normalized()
         max_kl = self.scheduled_value("target_kl", 0)
         fraction, change = self._line_search(batch, self._natural_step(batch, max_kl), max_kl)
-        size, rng = self.batch_size or batch.size, self._random.train
-        value_losses = [loss for _ in range(self.n_critic_updates) for loss in self._engine.fit_epoch(batch, size, rng)]
+        value_losses = [loss for _ in range(self.n_critic_updates) for loss in self._fit_critic(batch, self.batch_size)]
         self._n_updates += 1
-        self._symptoms.check_step(self, change.kl, max_kl, _IF_STALLED)
+        self._check_step(change.kl, max_kl, _IF_STALLED)
 
         self.logger.record("train/is_line_search_success", float(fraction > 0))
         self.logger.record("train/step_fraction", fraction)
         objective = float(np.mean(np.exp(change.log_ratios) * batch.advantages))
-        self._log_update(batch, [{"policy_loss": -objective, "value_loss": loss} for loss in value_losses], change)
+        self._end_update(batch, [{"policy_loss": -objective, "value_loss": loss} for loss in value_losses], change)
 
     def _natural_step(self, batch: RolloutBatch, max_kl: float) -> np.ndarray | None:
         """``x·√(2δ / xᵀFx)`` with ``F·x = g``: the best step if the objective were linear and the KL quadratic."""
-        # The damping, and the few steps of CG, make x depend on the coordinates, so it is found in standardised ones.
-        pull, push = (partial(self._engine.in_coordinates, how=how) for how in (Units.pull, Units.push))
-        gradient = pull(-self._engine.actor_gradient(Surrogate(), batch))
+        family, actor = self._agent.family, self._engine.linearize("actor", batch.observations)
+        params = th.tensor(actor.outputs, requires_grad=True)
+        log_probs = family.log_prob(family.masked(params, batch.masks), th.tensor(batch.actions))
+        surrogate(log_probs, th.tensor(batch.old_log_probs), th.tensor(batch.advantages)).mean().backward()
+        gradient = actor.pull_back(params.grad.numpy())  # type: ignore[union-attr]
         length = float(np.linalg.norm(gradient.astype(np.float64)))
         require_finite("gradient", length)
         if length == 0:
             return None
-        sample = batch
         if self.sub_sampling_factor > 1:
-            sample = batch.rows(self._random.train.permutation(batch.size)[:: self.sub_sampling_factor])
-        product = self._engine.fisher(sample)
+            batch = batch.rows(self._random.train.permutation(batch.size)[:: self.sub_sampling_factor])
+            actor = self._engine.linearize("actor", batch.observations)
+        # F = Jᵀ·M·J, with J the network's Jacobian and M the distribution's Fisher matrix.
+        metric = family.fisher(family.masked(actor.outputs, batch.masks))
         fisher = LinearOperator(
-            (len(gradient),) * 2, lambda v: pull(product(push(v))) + self.cg_damping * v, dtype=np.float32
+            (len(gradient),) * 2,
+            lambda v: actor.pull_back(metric(actor.push_forward(v))) / batch.size + self.cg_damping * v,
+            dtype=np.float32,
         )
         with np.errstate(all="ignore"):  # Without damping F can be singular; the step is then refused.
             direction, _ = cg(fisher, gradient / length, maxiter=self.cg_max_steps)
             curvature = float(direction @ fisher.matvec(direction))
-        return push(direction * math.sqrt(2 * max_kl / curvature)) if 0 < curvature < math.inf else None
+        return direction * math.sqrt(2 * max_kl / curvature) if 0 < curvature < math.inf else None
 
     def _line_search(self, batch: RolloutBatch, step: np.ndarray | None, max_kl: float) -> tuple[float, Change]:
         """Shrink the step until it improves the objective within the bound. Returns the fraction taken, maybe 0."""
-        start = self._engine.actor_weights()
+        start = self._engine.weights("actor")
         accepted = False
         try:
             for attempt in range(0 if step is None else self.line_search_max_iter):
                 fraction = self.line_search_shrinking_factor**attempt
-                self._engine.set_actor_weights(start + fraction * step)  # type: ignore[operator]
+                self._engine.set_weights("actor", start + fraction * step)  # type: ignore[operator]
                 with np.errstate(all="ignore"):
                     change = change_since(batch, self._engine)
                     accepted = change.kl <= max_kl and np.expm1(change.log_ratios) @ batch.advantages > 0
@@ -172,5 +149,5 @@ class TRPO(SoftOnPolicyAlgorithm):
                     return fraction, change
         finally:
             if not accepted:
-                self._engine.set_actor_weights(start)
+                self._engine.set_weights("actor", start)
         return 0.0, Change(0.0, np.zeros(batch.size))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_softrl.agent.distributions import log_tanh_slope
-from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
+from sb3_softrl.agent.batches import RolloutBatch
+from sb3_softrl.agent.distributions import Family
+from sb3_softrl.engines.interface import Engine, Losses
 from sb3_softrl.estimators.importance import effective_sample_size
 
 
@@ -18,20 +19,18 @@ class Change(NamedTuple):
     log_ratios: np.ndarray  # log ρ of each step
 
 
-def change_since(batch: RolloutBatch, engine: PolicyEngine) -> Change:
-    family, params = engine.family, engine.params(batch.observations, batch.masks)
+def change_since(batch: RolloutBatch, engine: Engine) -> Change:
+    family = engine.agent.family
+    params = family.masked(engine.outputs("actor", batch.observations), batch.masks)
     old, params = batch.old_params.astype(np.float64), params.astype(np.float64)
     log_ratios = family.log_prob(params, batch.actions) - family.log_prob(old, batch.actions)
     return Change(float(family.kl(old, params).mean()), log_ratios)
 
 
-def diagnose(batch: RolloutBatch, engine: PolicyEngine, losses: Sequence[Losses], change: Change) -> dict[str, float]:
-    family = engine.family
+def diagnose(batch: RolloutBatch, family: Family, losses: Sequence[Losses], change: Change) -> dict[str, float]:
     effective = float(effective_sample_size(np.exp(change.log_ratios - change.log_ratios.max())))
     if family.squashed:  # Estimated from the actions, which is cheaper than the quadrature.
-        entropies = log_tanh_slope(batch.actions[:, len(family.parts) :]).sum(axis=1) - family.log_prob(
-            batch.old_params, batch.actions
-        )
+        entropies = family.squashing(batch.actions) - family.log_prob(batch.old_params, batch.actions)
     else:
         entropies = family.entropy(batch.old_params)
     figures = {

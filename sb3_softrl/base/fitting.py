@@ -13,17 +13,15 @@ from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm import tqdm
 
-from sb3_softrl.base.autoscale import SETTLING_STEPS
-from sb3_softrl.base.prior_model import normalizer_of
+from sb3_softrl.agent.agent import Agent
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, select_rows
-from sb3_softrl.common.vec_normalize import observation_moments
+from sb3_softrl.common.vec_normalize import normalized, observation_moments
 from sb3_softrl.data.logged import SpacesOf, check_fit, check_table, in_layout_of, table_of
-from sb3_softrl.data.statistics import Steps
 from sb3_softrl.datasets.dataset import Dataset
 
-# Autoscale measures at most this many steps.
+# The normaliser measures at most this many steps.
 _MEASURED = 10_000
 
 
@@ -40,7 +38,6 @@ class Fit:
         n_steps = min(n_steps, model._total_timesteps - model.num_timesteps)
         if self._stopped or not n_steps:
             return 0
-        model._autoscaler.vouch()
         callback.on_rollout_start()
         for taken in range(n_steps):
             model.num_timesteps += 1
@@ -52,8 +49,11 @@ class Fit:
         self._bar.update(n_steps)
         return n_steps
 
-    def log(self, shown: str) -> None:
+    def log(self, shown: str, value: float | None = None, n_updates: int = 0) -> None:
         logger, model = self._model.logger, self._model
+        model._n_updates += n_updates
+        if value is not None:
+            logger.record(shown, value)
         self._bar.set_postfix_str(f"{shown.partition('/')[2]} {logger.name_to_value[shown]:.4g}", refresh=False)
         logger.record("time/time_elapsed", (time.time_ns() - model.start_time) // 10**9, exclude="tensorboard")
         logger.record("time/total_timesteps", model.num_timesteps, exclude="tensorboard")
@@ -70,7 +70,7 @@ def fitting(
     reset_num_timesteps: bool,
     progress_bar: bool | None,
 ) -> Iterator[Fit]:
-    """``rewards`` are those that autoscale should prepare for, if any are known."""
+    """``rewards`` are those that the normaliser should prepare for, if any are known."""
     gradient_steps = integer(0)("gradient_steps", gradient_steps)
     model._check_tensorboard()
     check_fit(model, data)
@@ -100,36 +100,31 @@ def fitting(
         ) from None
     finally:
         model.env = env
-        model._autoscaler.vouch()
 
 
-def inputs_of(model: Any, observations: Observations) -> Observations:
-    """A dataset's observations as the model's networks take them."""
-    observations, normalizer = in_layout_of(model.observation_space, observations), normalizer_of(model)
-    return observations if normalizer is None else normalizer.normalize_obs(observations)
+def inputs_of(agent: Agent, observations: Observations) -> Observations:
+    """A dataset's observations as an agent's networks take them."""
+    return normalized(agent.vec_normalizer, in_layout_of(agent.observation_space, observations))
 
 
 def _measure(model: Any, data: Dataset, rewards: np.ndarray | None) -> None:
-    """Show the dataset's units to a new ``VecNormalize``, or to autoscale."""
+    """Show the dataset's units to a new ``VecNormalize``, and to the normaliser."""
     if len(data) > _MEASURED:
         rows = np.random.default_rng(0).integers(len(data), size=_MEASURED)
     else:
-        rows = np.tile(np.arange(len(data)), -(-SETTLING_STEPS // len(data)))
+        rows = np.arange(len(data))
     observations = in_layout_of(model.observation_space, select_rows(data.observations, rows))
     if (normalizer := model.get_vec_normalize_env()) is not None and normalizer.training:
         for key, moments in observation_moments(normalizer).items():
             if moments.count < 1:
                 moments.update(observations[key] if key else observations)
-    scaler = model._autoscaler
-    scaler.is_due(0)  # It finds out whether the weights are still the random ones.
-    if model.num_timesteps and scaler.statistics.count:  # The fit is being resumed.
+    model._begin_training()
+    agent = model.get_agent()
+    if model.num_timesteps and not agent.normalizer.new:  # The fit is being resumed.
         return
-    terminated = np.zeros(len(data), bool)
-    terminated[np.cumsum(data.episode_lengths) - 1] = data.terminated
-    earned = np.zeros(len(rows)) if rewards is None else rewards[rows]
-    known = scaler.statistics.count
-    model._refresh()
-    if scaler.see(Steps(observations, earned, terminated[rows]), wait=False):
-        model._after_rescaling()
-    if rewards is None and not known:  # The first steps in an env then replace these statistics.
-        scaler.statistics.count = 0
+    model._measure_features(normalized(agent.vec_normalizer, observations))
+    if rewards is not None:
+        terminated = np.zeros(len(data), bool)
+        terminated[np.cumsum(data.episode_lengths) - 1] = data.terminated
+        model._measure_rewards(rewards[rows], terminated[rows])
+    agent.normalizer.new &= not model.autoscale  # However small the dataset is, it is all that there is.

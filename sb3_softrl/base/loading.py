@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium as gym
 import torch as th
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped, unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.save_util import recursive_getattr
@@ -17,6 +16,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_softrl.common.arguments import attribute_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.spaces import same_observations
+from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.storage import limits
 from sb3_softrl.storage.archive import Archive
 from sb3_softrl.storage.loading import Contents, read_model, read_prior
@@ -64,7 +64,7 @@ def load_model(
 
     prior = vars(model)["prior"]
     if isinstance(prior, dict):
-        vars(model)["prior"] = read_prior(archive, prior, model.device)
+        vars(model)["prior"] = read_prior(archive, prior, device)
     else:
         model.prior = prior
     # The user's own classes may build more than they save, and a fault may lie in them.
@@ -92,8 +92,8 @@ def _check_class(cls: type, archive: Archive) -> None:
 
 
 def _adopt_env(cls: Any, env: GymEnv | str, saved: dict[str, Any], force_reset: bool) -> GymEnv:
-    env = maybe_make_env(env, 0)
-    bare = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv) and not is_wrapped(env, Monitor)
+    env = as_vec_env(env)
+    bare = isinstance(env, gym.Env) and not is_wrapped(env, Monitor)
     venv = cls._wrap_env(env, saved.get("verbose", 0))
     if same_observations(saved["observation_space"], venv.observation_space):
         saved["observation_space"] = venv.observation_space

@@ -1,68 +1,79 @@
-"""How a model is set up and kept up to date: its arguments, its engine, the temperature and the prior."""
+"""How a model is set up and kept up to date: its arguments, its agent, the temperature and the prior."""
 
 import copy
+import inspect
 import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
-from types import SimpleNamespace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, get_device
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_softrl.agent.batches import Steps
 from sb3_softrl.agent.masks import RecordFinalMask
-from sb3_softrl.agent.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
-from sb3_softrl.agent.product import family_of
-from sb3_softrl.base.autoscale import Autoscaler, Scaling
-from sb3_softrl.base.prior_model import PriorFunction, PriorModel, frozen_copy
-from sb3_softrl.base.symptoms import Exploration, Symptoms
+from sb3_softrl.agent.networks import Network, declare
+from sb3_softrl.agent.normalizer import NO_BOUND, Normalizer
+from sb3_softrl.agent.priors import PriorArgument
+from sb3_softrl.base.kept_normalizer import KeptNormalizer
+from sb3_softrl.base.prior_model import frozen_copy, prior_for
+from sb3_softrl.base.symptoms import Exploration, Progress, Symptoms
 from sb3_softrl.common import arguments as rules
-from sb3_softrl.common.arguments import Assignments, Rule, check_arguments, check_device, check_verbose, copy_kwargs
+from sb3_softrl.common.arguments import (
+    Assignments,
+    Rule,
+    arguments_of,
+    check_arguments,
+    check_device,
+    check_verbose,
+    copy_kwargs,
+)
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.extras import missing
-from sb3_softrl.common.mismatches import Ranges, SpaceError
-from sb3_softrl.common.observations import (
-    map_arrays,
-    network_space,
-)
+from sb3_softrl.common.mismatches import Ranges, SpaceError, check_finite
+from sb3_softrl.common.observations import Observations, map_arrays, network_space
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
+from sb3_softrl.data.collector import Collector
 from sb3_softrl.data.logged import SpacesOf, table_of
-from sb3_softrl.data.statistics import Steps
-from sb3_softrl.data.stepping import Stepper, check_finite, checked_statistics, name_of
+from sb3_softrl.data.sources import checked_statistics, name_of
 from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.engines.fast.coverage import obstacle
-from sb3_softrl.engines.interface import Engine
-from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.engines.coverage import obstacle
+from sb3_softrl.engines.interface import Engine, refuse_bad_step
+from sb3_softrl.engines.selection import engine_for
 from sb3_softrl.storage.blueprint import Blueprint
-from sb3_softrl.storage.kept_normalizer import KeptNormalizer
 
-EngineT = TypeVar("EngineT", bound=Engine)
 # A dataset gives a model its spaces, and no env.
 EnvArgument = GymEnv | Dataset | str | None
 
-# Action bounds beyond this stand for no bound at all.
-_LARGE_BOUND = 1e18
 # A schedule runs out with each call of `learn`, so a loop of short calls would learn next to nothing. The default rate
 # decays over at least this many steps, and stops at this fraction of its start.
 _SHORTEST_DECAY, _RATE_FLOOR = 100_000, 0.05
 
 
-class SoftModel(BaseAlgorithm, Generic[EngineT]):
-    """Passes the arguments that are not its own on to SB3's class."""
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments among a constructor's ``locals()``."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
+
+
+class SoftModel(BaseAlgorithm):
+    """The front of an agent, an engine and a collector. It passes SB3's arguments on, and keeps the others."""
+
+    info_keys: ClassVar[Sequence[str]] = ()
+    """Numbers to keep from each step's info, for :meth:`rewards` and for ``batch.info``."""
 
     # Each class extends these four for its own arguments.
     _rules: ClassVar[dict[str, Rule]] = {
@@ -88,15 +99,13 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
     _default_rate: ClassVar[float] = 1e-3
     # With autoscale, the size of a large return in the units of the layer that gives values.
     _value_span: ClassVar[float]
-    # A value is the sum of this many outputs.
-    _value_terms: Any = 1
+    # Whether the loss depends on the env's rewards.
+    _reads_rewards: ClassVar[bool] = True
     # Whether `train` minimises `loss`.
     _calls_loss: ClassVar[bool] = True
 
     # A class that adapts τ takes this as an argument.
     target_entropy: float | None = None
-    # Whether the policy is recurrent.
-    _remembers = False
     # `learn_offline` sets it: see `Prior.cutoff`.
     _prior_cutoff = 0.0
     # The columns and labels of the table that the model was built on or has learned from.
@@ -106,51 +115,73 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
     engine: str
     autoscale: bool
 
-    _engine: EngineT
-    _prior: Prior
+    _agent: Any
+    _engine: Engine
     _random: Randomness
 
-    def __init__(
-        self,
-        *,
-        env: EnvArgument,
-        policy_kwargs: dict[str, Any] | None,
-        verbose: int,
-        temperature: Schedulable,
-        prior: PriorArgument,
-        engine: str,
-        autoscale: bool,
-        settings: dict[str, Any],
-        **kwargs: Any,
-    ) -> None:
-        """``settings`` are further arguments to keep as attributes, and ``kwargs`` are for SB3's class."""
-        verbose, kwargs["device"] = check_verbose(verbose), check_device(kwargs["device"])
-        has_env = not isinstance(env, Dataset)
-        table = table_of(env)
-        if env is not None:
-            env = as_vec_env(maybe_make_env(SpacesOf(env) if isinstance(env, Dataset) else env, verbose))
-            if isinstance(env, gym.Env | VecEnv):
-                check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
-        settings |= {"temperature": temperature, "engine": engine, "autoscale": autoscale}
-        own, given = dict(vars(self)), kwargs | settings
-        for name in sorted(own.keys() & given.keys() & self._rules.keys() - {"ent_coef", "vf_coef"}):
-            if (value := own.pop(name)) is not given[name]:
+    def __init__(self, *, env: EnvArgument, prior: PriorArgument = None, **arguments: Any) -> None:
+        own, table, has_env = dict(vars(self)), table_of(env), not isinstance(env, Dataset)
+        for name in sorted(own.keys() & arguments.keys() & self._rules.keys() - {"ent_coef", "vf_coef"}):
+            if (value := own.pop(name)) is not arguments[name]:
                 warnings.warn(
                     f"{type(self).__name__} sets self.{name}={value!r}, but {name} is an argument of its base, which "
-                    f"keeps {given[name]!r} there. Give your own another name, or pass it on as {name}=.",
+                    f"keeps {arguments[name]!r} there. Give your own another name, or pass it on as {name}=.",
                     stacklevel=2,
                 )
-        super().__init__(env=env, policy_kwargs=copy_kwargs("policy_kwargs", policy_kwargs), verbose=verbose, **kwargs)
-        vars(self).update(own | settings)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
+        if env is not None:
+            env = as_vec_env(SpacesOf(env) if isinstance(env, Dataset) else env)
+            if isinstance(env, gym.Env | VecEnv):
+                check_spaces(type(self).__name__, env.observation_space, env.action_space, self._action_spaces)
+                arguments["policy"] = self._policy_for(env.observation_space, arguments["policy"])
+        auto = isinstance(arguments["device"], str) and arguments["device"] == "auto"
+        arguments |= {name: copy_kwargs(name, value) for name, value in arguments.items() if name.endswith("_kwargs")}
+        arguments |= {"verbose": check_verbose(arguments["verbose"]), "_init_setup_model": False}
+        arguments["device"] = "cpu" if auto else check_device(arguments["device"])
+        theirs = inspect.signature(super().__init__).parameters.keys() & arguments.keys()
+        super().__init__(env=env, **{name: arguments.pop(name) for name in theirs})
+        arguments.pop("_init_setup_model", None)
+        vars(self).update(own | arguments)  # SB3 sets `vf_coef` and the like, which are a subclass's own here.
         if not has_env:
             self.env, self._table = None, table
+        # Whether the model leaves the CPU if the fast engine does not cover its policy.
+        self._auto_device = auto
         self.prior = prior
+        self.raw_observations: bool | None = None
         self._adapted_temperature: float | None = None
         self._trained_with_masks = False
-        self._normalizer = KeptNormalizer()
-        self._stepper: Stepper | None = None
+        self._kept_normalizer, self._symptoms = KeptNormalizer(), Symptoms()
+        self._collector: Collector | None = None
         self._warned: set[str] = set()
-        self._symptoms = Symptoms()
+
+    def _keep_own(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """From a constructor's ``locals()``: keep the arguments that its base does not take, and return the others."""
+        taken, arguments = arguments_of(arguments["__class__"].__base__), given(arguments)
+        vars(self).update({name: arguments.pop(name) for name in arguments.keys() - taken})
+        return arguments
+
+    def _policy_for(self, space: spaces.Space, policy: Any) -> Any:
+        """``"MlpPolicy"`` serves for Dict observations too."""
+        for_dicts = policy.replace("Mlp", "MultiInput") if isinstance(policy, str) else None
+        return for_dicts if isinstance(space, spaces.Dict) and for_dicts in self.policy_aliases else policy
+
+    # What a subclass may write, besides its loss.
+
+    def networks(self) -> dict[str, Network]:
+        """Further networks, by name. A loss reads one as ``now[name]``, and so trains it. They are saved too."""
+        return {}
+
+    def rewards(self, steps: Steps) -> np.ndarray:
+        """The rewards to learn from, one for each step. Logs and evaluations keep the env's own."""
+        return steps.rewards
+
+    def _checked_rewards(self, steps: Steps) -> np.ndarray:
+        rewards = self.rewards(steps._replace(rewards=steps.rewards.copy()))
+        if not isinstance(rewards, np.ndarray) or rewards.shape != steps.rewards.shape:
+            found = f"the shape {rewards.shape}" if isinstance(rewards, np.ndarray) else f"a {type(rewards).__name__}"
+            raise ValueError(f"rewards() must return a NumPy array of the shape {steps.rewards.shape}, got {found}")
+        if not np.isfinite(rewards := rewards.astype(np.float32)).all():
+            raise NonFiniteError(f"A reward from rewards() is {rewards[~np.isfinite(rewards)][0]}")
+        return rewards
 
     @property
     def prior(self) -> PriorArgument:
@@ -159,10 +190,10 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
 
     @prior.setter
     def prior(self, prior: PriorArgument) -> None:
-        owned = frozen_copy(prior, self.device) if isinstance(prior, BaseAlgorithm) else copy.deepcopy(prior)
-        if hasattr(self, "_prior"):
-            self._prior = self._build_prior(owned)
-            self._prior.cutoff = 0.0
+        device = "auto" if self._auto_device else self.device
+        owned = frozen_copy(prior, device) if isinstance(prior, BaseAlgorithm) else copy.deepcopy(prior)
+        if hasattr(self, "_agent"):
+            self._give_prior(self._agent, owned, 0.0)
         for name in ("_prior_cutoff", "_prior_memory"):
             vars(self).pop(name, None)
         vars(self)["prior"] = owned
@@ -177,7 +208,8 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
     @cache
     def _has_own(cls, method: str) -> bool:
         """Whether a class from outside this package supplies the method."""
-        return not next(base for base in cls.__mro__ if method in vars(base)).__module__.startswith("sb3_softrl.")
+        owner = next((base for base in cls.__mro__ if method in vars(base)), SoftModel)
+        return not owner.__module__.startswith(("sb3_softrl.", "stable_baselines3."))
 
     # Set-up. `load` runs it too, after filling in the saved attributes, so it resets no adapted state.
 
@@ -187,48 +219,55 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         check_arguments(self, self._rules)
         self._check_combinations()
         self._setup_lr_schedule()
-        parts = vars(self).pop("_saved_parts", {})
-        if "vec_normalize" in parts:
-            self._normalizer = KeptNormalizer(parts["vec_normalize"])
-        random_state = parts.get("random")
+        if isinstance(self.info_keys, str) or not all(isinstance(key, str) for key in self.info_keys):
+            raise TypeError(f"info_keys must be a tuple of names, such as ('cost',), got {self.info_keys!r}")
+        saved = vars(self).pop("_saved_parts", {})
+        self._kept_normalizer.restore(saved.get("vec_normalize"))
+        self._kept_normalizer.follow(self._vec_normalize_env)
         # A loaded model disturbs neither the process's generators nor, if its episodes go on, the env's.
-        loaded = random_state is not None and random_state["seed"] == self.seed
+        loaded = "random" in saved and saved["random"]["seed"] == self.seed
         goes_on = loaded and self._last_obs is not None
         with preserved_globals(self.device) if loaded else nullcontext():
             self.set_random_seed(None if goes_on else self.seed)
-            try:
-                self.policy = self._build_policy(self.policy_class, self.policy_kwargs).to(self.device)
-                self._build_buffer()
-            except AssertionError as error:
-                raise ValueError(str(error)) from error
-            except (TypeError, AttributeError) as error:
-                advice = ". For memory, use MlpLstmPolicy" if "keyword argument 'lstm_" in str(error) else ""
-                raise TypeError(
-                    f"Cannot build the policy {getattr(self.policy_class, '__name__', self.policy_class)} with "
-                    f"policy_kwargs={self.policy_kwargs}, or its buffer, for {self.observation_space}: {error}" + advice
-                ) from error
+            self._build_policy_and_buffer()
         self._random = Randomness(self.seed, self.device)
         if loaded and self.seed is not None:
-            self._random.restore(random_state)
+            self._random.restore(saved["random"])
         elif goes_on:  # Two loads of an unseeded model draw different numbers, except to go on with the same episodes.
-            self._random.restore({**random_state, "predict": self._random.predict.bit_generator.state})
-        self._prior = self._build_prior(self.prior)
+            self._random.restore({**saved["random"], "predict": self._random.predict.bit_generator.state})
         self._blueprint = Blueprint(self.policy, self.policy_class, self.policy_kwargs)
-        self._assignments = self._watch_arguments()
-        units = parts.get("units")
-        self._scaling = Scaling() if units is None else Scaling.from_saved(units)
-        if units is None:
-            self._autoscaler.start()
-        self._engine = self._autoscaler.attach(self._build_engine())
-        if self.engine == "numpy" and self._engine.name != "numpy":
-            raise ValueError(f"engine='numpy' cannot be used: {obstacle(self.policy)}. Use engine='auto'.")
-        self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env) if self.env else ())
+        self._assignments, self._ranges = self._watch_arguments(), Ranges(self.observation_space)
+        vars(self.policy)["_softrl_normalizer"] = normalizer = Normalizer(self.observation_space, new=True)
+        if "normalizer" in saved:
+            normalizer.restore(saved["normalizer"])
+        self._rebuild()
+        if self.autoscale and (radius := normalizer.fit_actions(self._agent.family)) is not None:
+            log_std: Any = self.policy.log_std.detach()  # type: ignore[operator]
+            log_std += log_std.new_tensor(np.log(radius) if log_std.shape[-1] == len(radius) else np.log(radius).mean())
+        if not saved:
+            normalizer.vouch(list(self.policy.parameters()))
+        if self._refresh().name != self.engine == "numpy":
+            raise ValueError(f"engine='numpy' cannot be used: {obstacle(self._agent)}. Use engine='auto'.")
+
+    def _build_policy_and_buffer(self) -> None:
+        try:
+            self.policy = self._build_policy(self.policy_class, self.policy_kwargs)
+            if self._auto_device and get_device("auto").type != "cpu" and obstacle(self._build_agent(self.policy)):
+                self.device = get_device("auto")
+            self.policy.to(self.device)
+            self._build_buffer()
+        except AssertionError as error:
+            raise ValueError(str(error)) from error
+        except (TypeError, AttributeError) as error:
+            advice = ". For memory, use MlpLstmPolicy" if "keyword argument 'lstm_" in str(error) else ""
+            raise TypeError(
+                f"Cannot build the policy {getattr(self.policy_class, '__name__', self.policy_class)} with "
+                f"policy_kwargs={self.policy_kwargs}, or its buffer, for {self.observation_space}: {error}" + advice
+            ) from error
 
     def _parts(self) -> dict[str, Any]:
-        """What ``save`` asks for its ``state()``. ``load`` hands those to ``_setup_model``, in ``_saved_parts``."""
-        normalizer = SimpleNamespace(state=lambda: self._normalizer.to_save(self._vec_normalize_env))
-        units = SimpleNamespace(state=self._autoscaler.to_save)
-        return {"random": self._random, "vec_normalize": normalizer, "units": units}
+        """What declares a state of its own, which a file holds beside the attributes and the weights."""
+        return {"random": self._random, "vec_normalize": self._kept_normalizer, "normalizer": self._agent.normalizer}
 
     def _check_tensorboard(self) -> None:
         if self.tensorboard_log is not None and not self._custom_logger and find_spec("tensorboard") is None:
@@ -243,6 +282,13 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
             )
 
     def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+        policy = self._make_policy(policy_class, policy_kwargs)
+        if networks := self.networks():
+            agent = self._build_agent(policy)
+            declare(policy, networks, agent.family.n_logits + agent.family.n_normals, taken=agent.networks)
+        return policy
+
+    def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
         both = network_space(self.observation_space), network_space(self.action_space)
         return policy_class(*both, self.lr_schedule, **policy_kwargs)
 
@@ -250,52 +296,30 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
     def _build_buffer(self) -> None: ...
 
     @abstractmethod
-    def _build_engine(self) -> EngineT: ...
+    def _build_agent(self, policy: Any) -> Any: ...
 
-    @abstractmethod
-    def _run_networks(self, observations: Any) -> Any:
-        """Pass tensors through each network that is trained."""
+    def _rebuild(self) -> None:
+        """Make an agent and an engine for the policy as it is now."""
+        agent = self._build_agent(self.policy)
+        vars(self.policy)["_softrl_normalizer"], agent.vec_normalizer = agent.normalizer, self._kept_normalizer.current
+        self._give_prior(agent, self.prior, self._prior_cutoff)
+        with th.inference_mode(False):  # The weights move, and must stay ordinary tensors.
+            if self.autoscale or agent.normalizer.edges:
+                agent.connect()
+            agent.engine = engine_for(agent, self.engine, self.autoscale)
+        self._agent, self._engine = agent, agent.engine
 
-    @abstractmethod
-    def _value_networks(self) -> Sequence[th.nn.Module]:
-        """The trained networks whose outputs are returns."""
+    def _give_prior(self, agent: Any, argument: PriorArgument, cutoff: float) -> None:
+        prior = prior_for(agent, argument, cutoff)
+        if self.target_entropy is not None:
+            prior.check_target_entropy(self.target_entropy, self.action_space)
+        agent.prior = prior
 
     def _setup_lr_schedule(self) -> None:
         rate = self.learning_rate
         if rate is None:
             rate = LinearSchedule(self._default_rate, _RATE_FLOOR * self._default_rate, 1 - _RATE_FLOOR)
         self.lr_schedule = FloatSchedule(parse_schedule(rate) if isinstance(rate, str) else rate)
-
-    @cached_property
-    def _ranges(self) -> Ranges:
-        return Ranges(self.observation_space)
-
-    @cached_property
-    def _mask_parts(self) -> Sequence[slice]:
-        return family_of(self.action_space).parts
-
-    def _prior_parts(self, model: Any) -> Sequence[slice]:
-        """The layout of the probabilities that a model gives as this one's prior."""
-        same = model.action_space == self.action_space
-        if same and hasattr(model, "_layout") and model._layout.joint and len(self._mask_parts) > 1:
-            raise ValueError(
-                f"prior is a {type(model).__name__}, which ties the components of a MultiDiscrete action together, and "
-                f"{type(self).__name__} draws them independently. Let a KLPPO imitate it, and pass that as prior."
-            )
-        return self._mask_parts
-
-    def _build_prior(self, argument: PriorArgument) -> Prior:
-        prior: Prior
-        if isinstance(argument, BaseAlgorithm):
-            prior = ModelPrior(self._prior_parts(argument), PriorModel(argument, self))
-            prior.cutoff = self._prior_cutoff
-        elif callable(argument):
-            prior = FunctionPrior(self._mask_parts, PriorFunction(argument, self))
-        else:
-            prior = fixed_prior(argument, self._mask_parts, self.observation_space)
-        if self.target_entropy is not None:
-            prior.check_target_entropy(self.target_entropy, self.action_space)
-        return prior
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model's own generators, the global ones, the action space and the env."""
@@ -305,7 +329,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
 
     # Following what user code has done to the model.
 
-    def _refresh(self, acting: bool = False) -> EngineT:
+    def _refresh(self, acting: bool = False) -> Engine:
         """Take up assigned arguments, and return an engine for the policy as it is now. Call it after user code.
 
         :param acting: The engine will take no gradient step before the next call.
@@ -315,12 +339,20 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
             self._check_combinations()
             self._take_assignments(changed)
             self._assignments = self._watch_arguments()
-        if self._engine is None or not self._engine.serves(self.policy, acting):
-            with th.inference_mode(False):  # The weights move, and must stay ordinary tensors.
-                self._engine = self._autoscaler.attach(self._build_engine())
-            if self.engine == "numpy" and self._engine.name != "numpy":
-                self._warn_once(f"Falling back from engine='numpy' to autograd: {obstacle(self.policy)}.")
+        if self._engine is None or not self._engine.serves(acting):
+            self._rebuild()
+            if self._engine.name != self.engine == "numpy":
+                self._warn_once(f"Falling back from engine='numpy' to autograd: {obstacle(self._agent)}.")
+        self._inform_agent()
         return self._engine
+
+    def _inform_agent(self) -> None:
+        """Give the agent the present values of the arguments that it acts by."""
+
+    def get_agent(self) -> Any:
+        """The module that the model acts by: its normaliser, its networks, their head and its prior."""
+        self._refresh(acting=True)
+        return self._agent
 
     def _undisturbed(self, passive: bool) -> bool:
         """Whether no user code can have run since ``learn`` or ``train`` last called :meth:`_refresh`."""
@@ -335,11 +367,9 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
             setattr(self, self._adapted[name], None)
         if "learning_rate" in changed and "lr_schedule" not in changed:
             self._setup_lr_schedule()
-        if "target_entropy" in changed:
-            self._prior = self._build_prior(self.prior)
         if "seed" in changed:
             self.set_random_seed(self.seed)
-        if changed & {"engine", "autoscale"}:
+        if changed & {"engine", "autoscale", "policy", "target_entropy"}:
             self._engine = None  # type: ignore[assignment]
         for name, built in self._built_into.items():
             if name in changed and built not in changed:
@@ -351,7 +381,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         return self._refresh().name
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_stepper": None}
+        return {**vars(self), "_engine": None, "_collector": None}
 
     # The env and its normaliser.
 
@@ -373,16 +403,19 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
                 f"env holds {n_envs} envs but the model has {self.n_envs}; "
                 f"to change the number, use {type(self).__name__}.load(path, env)"
             )
-        self._normalizer.keep(self._vec_normalize_env)
         if same_observations(self.observation_space, env.observation_space):
             self.observation_space = env.observation_space
         super().set_env(env, force_reset)
-        self._warn_once(*self._normalizer.doubts_about_env(self._vec_normalize_env))
+        self._follow_normalizer()
+
+    def _follow_normalizer(self) -> None:
+        self._kept_normalizer.follow(self._vec_normalize_env)
+        self._agent.vec_normalizer = self._kept_normalizer.current
 
     @property
     def has_normalizer(self) -> bool:
         """Whether the model was trained under ``VecNormalize``."""
-        return self._normalizer.current(self._vec_normalize_env) is not None
+        return self._kept_normalizer.current is not None
 
     def restore_normalizer(self, venv: GymEnv, training: bool = False) -> VecNormalize:
         """Wrap an env in a ``VecNormalize`` with the options and statistics that the model was trained with.
@@ -391,7 +424,7 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         :param training: Go on updating the statistics, and normalise rewards as in training. For more learning.
         """
         vectorized = venv if isinstance(venv, VecEnv) else self._wrap_env(venv)
-        return self._normalizer.restore(self._vec_normalize_env, vectorized, training)
+        return self._kept_normalizer.wrap(vectorized, training)
 
     # Schedules and the temperature.
 
@@ -464,8 +497,6 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
                 f"{error} at step {self.num_timesteps} of {name_of(self.env)}. "
                 "Training stopped before this reached the weights."
             ) from None
-        finally:
-            self._autoscaler.vouch()
 
     def _setup_learn(
         self,
@@ -480,9 +511,9 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
             optimizer: Any = self.policy.optimizer
             if refuse_bad_step not in optimizer._optimizer_step_pre_hooks.values():
                 optimizer.register_step_pre_hook(refuse_bad_step)
-        if self._engine is not None and self._engine.name != "numpy":
-            self._engine = self._autoscaler.attach(self._build_engine())  # What made it fall back may be gone by now.
-        self._refresh().coordinates = self._autoscaler.coordinates()
+        self._kept_normalizer.begin_learning()
+        self._follow_normalizer()
+        self._begin_training()
         normalizer = self._vec_normalize_env
         with checked_statistics(normalizer if reset_num_timesteps or self._last_obs is None else None):
             total, callback = super()._setup_learn(
@@ -492,11 +523,19 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         check_finite("observation", self._last_obs)
         self._ranges.check("The env's observation", self._last_obs)
         self._update_current_progress_remaining(self.num_timesteps, total)
-        self._stepper = None
-        if normalizer is None:  # Learning without it leaves a model that the old statistics no longer fit.
-            self._normalizer.forget()
+        self._collector = None
         self._warn_once(*self._doubts())
         return total, callback
+
+    def _begin_training(self) -> None:
+        if self._refresh().name != "numpy":
+            self._rebuild()  # What made it fall back may be gone by now.
+        if self.autoscale:
+            normalizer = self._agent.normalizer
+            normalizer.begin(list(self.policy.parameters()))
+            if normalizer.frame is normalizer.identity and not normalizer.gradient_sizes.any():
+                self.policy.optimizer.state.clear()  # Its moments are in other units.
+        self._refresh()
 
     def _doubts(self) -> Iterator[str]:
         """Warnings about settings that are allowed, but seldom meant."""
@@ -511,34 +550,48 @@ class SoftModel(BaseAlgorithm, Generic[EngineT]):
         if not self._calls_loss and self._has_own("loss") and not self._has_own("train"):
             yield f"{type(self).__name__}.loss is never called: its parent does not train by steps on one loss."
         squashed = isinstance(space, spaces.Box) and self.policy.squash_output
-        if squashed and float(np.abs([space.low, space.high]).max()) > _LARGE_BOUND:  # type: ignore[attr-defined]
+        if squashed and float(np.abs([space.low, space.high]).max()) > NO_BOUND:  # type: ignore[attr-defined]
             yield (
                 f"This policy spreads its actions over the whole of {space}, so they will be enormous. Give the env "
                 "the bounds that make sense for it."
             )
 
-    def _stepper_for(self, env: VecEnv) -> Stepper:
-        if self._stepper is None or self._stepper.env is not env:
-            self._stepper = Stepper(env, self._mask_parts)
-            self._trained_with_masks = self._stepper.masked
-        return self._stepper
+    def _collector_for(self, env: VecEnv, reads_finals: bool = False) -> Collector:
+        if self._collector is None or self._collector.env is not env:
+            self._collector = Collector(env, self._agent.parts, reads_finals)
+            self._trained_with_masks = self._collector.masked
+        return self._collector
+
+    # Measuring the env's units, between two updates.
+
+    def _measure_features(self, observations: Observations) -> None:
+        if self.autoscale:
+            self._agent.normalizer.measure_features(observations)
+            self._agent.normalizer.fit_actions(self._agent.family)
+            self._refresh(acting=True)
+
+    def _measure_rewards(self, rewards: np.ndarray, terminated: np.ndarray) -> None:
+        normalizer = self._agent.normalizer
+        normalizer.measure_rewards(rewards, terminated)
+        if self.autoscale:
+            terms = self._agent.value_terms
+            normalizer.fit_values(self.gamma, self._step_bonus, self._value_span, terms)  # type: ignore[attr-defined]
+            self._refresh(acting=True)
 
     @property
-    def _autoscaler(self) -> Autoscaler:
-        return Autoscaler(self, self._scaling)
+    def _step_bonus(self) -> float:
+        """About how much the entropy term adds to each reward."""
+        return self.current_temperature
 
-    def _see(self, steps: Steps, wait: bool = False) -> bool:
-        """Measure some of the newest steps. Returns whether autoscale has changed what the networks compute."""
-        scaler, exploration = self._autoscaler, self._exploration()
-        changed = scaler.see(steps, wait)
-        self._symptoms.check_rewards(self, scaler.statistics, scaled=scaler.enabled)
+    def _check_symptoms(self, exploration: Exploration | None) -> None:
+        if not self._reads_rewards:
+            return
+        rewards, returns = (
+            self._agent.normalizer.rewards,
+            [float(episode["r"]) for episode in self.ep_info_buffer or ()],
+        )
+        settings = self.current_temperature, self.prior is not None, hasattr(self, "exploration_final_eps")
+        progress = Progress(self.num_timesteps, self._total_timesteps, returns, rewards, self._agent.family, *settings)
+        self._symptoms.check_rewards(progress, self.gamma, self.autoscale)  # type: ignore[attr-defined]
         if exploration is not None:
-            self._symptoms.check_exploration(self, scaler.statistics, exploration)
-        return changed
-
-    def _after_rescaling(self) -> None:
-        """Autoscale has changed what the networks compute."""
-
-    @abstractmethod
-    def _exploration(self) -> Exploration | None:
-        """Of the policy in its latest steps, if it has taken any."""
+            self._symptoms.check_exploration(progress, exploration)

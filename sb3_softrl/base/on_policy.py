@@ -1,14 +1,15 @@
 """The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.maskable import policies as maskable
 from sb3_contrib.common.recurrent import policies as recurrent
-from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import DiagGaussianDistribution, SquashedDiagGaussianDistribution
@@ -22,33 +23,33 @@ from stable_baselines3.common.policies import (
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.agent.distributions import Family
-from sb3_softrl.agent.lstm import lstm_arguments
+from sb3_softrl.agent.actor_critic import ActorCriticAgent
+from sb3_softrl.agent.batches import RolloutBatch, Steps
 from sb3_softrl.agent.outputs import PolicyOutputs
-from sb3_softrl.agent.priors import Prior, PriorArgument
+from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.agent.product import Product
 from sb3_softrl.agent.product_head import give_product_head, output_space
+from sb3_softrl.agent.recurrent import lstm_arguments
 from sb3_softrl.base.algorithm import SoftAlgorithm
-from sb3_softrl.base.autoscale import SETTLING_STEPS
-from sb3_softrl.base.collecting import Record, collect_directly, collect_steps
+from sb3_softrl.base.callbacks import Locals, is_absent, is_passive
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
-from sb3_softrl.base.model import EnvArgument
+from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.base.symptoms import Exploration, pinned_share
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
-from sb3_softrl.common.observations import Observations, count_rows, in_shape_of, network_space, select_rows
-from sb3_softrl.common.schedules import Schedulable, ever_positive
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.mismatches import SpaceError
+from sb3_softrl.common.observations import map_arrays, network_space, select_rows
+from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule
 from sb3_softrl.common.structures import has_box, is_composite
 from sb3_softrl.data import rollout_buffers
+from sb3_softrl.data.collector import Record
 from sb3_softrl.data.logged import require_dataset
-from sb3_softrl.data.rollout import Rollout, flatten, steps_of, unflatten
-from sb3_softrl.data.statistics import Steps
-from sb3_softrl.data.stepping import is_absent, is_passive
+from sb3_softrl.data.rollout import Actor, Rollout, flatten
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.engines.interface import Losses, PolicyEngine, RolloutBatch
-from sb3_softrl.engines.selection import policy_engine
-from sb3_softrl.engines.sequences import Sequences, observations_in, order_of, recalled
+from sb3_softrl.engines.interface import Losses
+from sb3_softrl.engines.selection import actor_critic_agent
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -56,10 +57,17 @@ from sb3_softrl.storage.archive import saved_state
 
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
-_MEASURING_INTERVAL = 512
+# Steps between two looks for the symptoms of a run that does not learn.
+_CHECKING_INTERVAL = 512
+# Every policy takes masks here, so sb3-contrib's maskable ones stand for the plain ones.
+_UNMASKED = {
+    maskable.MaskableActorCriticPolicy: "MlpPolicy",
+    maskable.MaskableActorCriticCnnPolicy: "CnnPolicy",
+    maskable.MaskableMultiInputActorCriticPolicy: "MultiInputPolicy",
+}
 
 
-class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
+class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
     """Collects rollouts of the reward ``r − τ·log(π/prior)``, and takes ``n_epochs`` passes over each on :meth:`loss`.
 
     The arguments are PPO's for the rollout and the optimizer, with its defaults, and these:
@@ -68,7 +76,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
-    :param autoscale: Train in standardised coordinates if the env's units are too large or small for a network.
+    :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -96,6 +104,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
 
     policy: ActorCriticPolicy
     ent_coef: Any
+    _agent: ActorCriticAgent
     last_rollout: Rollout | None = None
     """What the last call of ``collect_rollouts`` gathered."""
     held_out_log_likelihood: float | None = None
@@ -137,34 +146,10 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        epochs = {"batch_size": batch_size, "n_epochs": n_epochs}
-        super().__init__(
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=0.0,
-            vf_coef=0.0,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=copy_kwargs("rollout_buffer_kwargs", rollout_buffer_kwargs),
-            temperature=temperature,
-            prior=prior,
-            engine=engine,
-            autoscale=autoscale,
-            settings={name: value for name, value in epochs.items() if value is not None},
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
+        arguments = given(locals())
+        for name in {"batch_size", "n_epochs"} - {name for name, value in arguments.items() if value is not None}:
+            del arguments[name]
+        super().__init__(**arguments, ent_coef=0.0, vf_coef=0.0)
         # Decided once, when the policy is first built: the weights mean something else with the other value.
         self._squashed: bool | None = None
         # `learn` clears this for an update that no log will show and no callback will look at.
@@ -189,7 +174,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
     def train(self) -> None:
         """Take the gradient steps on the last rollout. Extend it to do something once per update."""
         batch = self._begin_update()
-        self._log_update(batch, self._run_epochs(self._objective(), batch))
+        self._end_update(batch, self._run_epochs(self._objective(), batch))
 
     def _objective(self) -> Surrogate:
         """A loss that the engines know in closed form, and the settings of a step on any loss."""
@@ -217,7 +202,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             )
         self._squashed = bool(self._squashed or soft)
 
-    def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+    def _policy_for(self, space: spaces.Space, policy: Any) -> Any:
+        if isinstance(policy, type) and issubclass(policy, maskable.MaskableActorCriticPolicy):
+            if policy not in _UNMASKED:
+                raise TypeError(f"{policy.__name__} must extend ActorCriticPolicy, which takes masks as MlpPolicy does")
+            policy = _UNMASKED[policy]
+        return super()._policy_for(space, policy)
+
+    def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
         if "use_sde" in policy_kwargs:
             raise ValueError(f"Pass use_sde to {type(self).__name__} itself, not in policy_kwargs")
         policy_kwargs = {"use_sde": self.use_sde, **policy_kwargs}
@@ -228,7 +220,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             both = network_space(self.observation_space), output_space(family)
             give_product_head(policy := policy_class(*both, self.lr_schedule, **policy_kwargs), family)
         else:
-            policy = super()._build_policy(policy_class, policy_kwargs)
+            policy = super()._make_policy(policy_class, policy_kwargs)
         if self._squashed and isinstance(getattr(policy, "action_dist", None), DiagGaussianDistribution):
             if type(policy.action_dist) is DiagGaussianDistribution:
                 policy.action_dist = SquashedDiagGaussianDistribution(policy.action_dist.action_dim)
@@ -247,22 +239,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         actions = Product(self.action_space, False).flat_space if is_composite(self.action_space) else self.action_space
         self.rollout_buffer = kind(self.n_steps, space, actions, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
 
-    def _build_engine(self) -> PolicyEngine:
-        engine = policy_engine(self.policy, self.observation_space, self.action_space, self.engine)
-        self._remembers = engine.memory_shape is not None
-        return engine
-
-    def _run_networks(self, observations: Any) -> Any:
-        if not isinstance(self.policy, recurrent.RecurrentActorCriticPolicy):
-            return self.policy(observations, deterministic=True)
-        (layers, _, size), n_rows = self.policy.lstm_hidden_state_shape, count_rows(observations)
-        blank = (th.zeros(layers, n_rows, size, device=self.device),) * 2
-        return self.policy(
-            observations, RNNStates(blank, blank), th.zeros(n_rows, device=self.device), deterministic=True
-        )
-
-    def _value_networks(self) -> list[th.nn.Module]:
-        return [self.policy.value_net]
+    def _build_agent(self, policy: Any) -> ActorCriticAgent:
+        return actor_critic_agent(policy, self.observation_space, self.action_space)
 
     def _take_assignments(self, changed: set[str]) -> None:
         super()._take_assignments(changed)
@@ -279,29 +257,6 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 "One of the two models has Box actions at temperature > 0, and so a tanh-squashed policy, and the "
                 "other has not. The same weights will give other actions."
             )
-
-    # Acting.
-
-    def _allowed(self, inputs: Observations, masks: np.ndarray | None) -> np.ndarray | None:
-        return self._prior.allowed(observations_in(inputs), masks, count_rows(inputs))
-
-    def _action_params(self, observations: Observations, masks: np.ndarray | None) -> tuple[Family, np.ndarray]:
-        engine = self._refresh(acting=True)
-        return engine.family, engine.params(observations, self._allowed(observations, masks))
-
-    def _choose(self, observations: Observations, masks: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        engine = self._refresh(acting=True)
-        allowed = masks if type(self._prior) is Prior else self._allowed(observations, masks)
-        if deterministic:
-            return engine.family.to_env(engine.family.mode(engine.params(observations, allowed)))
-        return engine.family.to_env(engine.act(observations, allowed, self._random.predict))
-
-    def _last_inputs(self) -> Any:
-        """The envs' present observations, with a recurrent policy's memory."""
-        if not self._remembers:
-            return self._last_obs
-        starts: Any = self._last_episode_starts
-        return Sequences(self._last_obs, recalled(self._last_memory, starts, self._engine.memory_shape))
 
     # Learning.
 
@@ -328,8 +283,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            callback.on_training_start(locals(), globals())
-            watched, updated = not is_passive(callback), False
+            callback.on_training_start(Locals(locals()), globals())
+            watched = not is_passive(callback)
             while self.num_timesteps < total_timesteps:
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):  # type: ignore[arg-type]
                     break
@@ -339,14 +294,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 logged = bool(log_interval and (iteration + 1) % log_interval == 0)
-                if self._measure_rollout():
-                    self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
-                    updated = True
-            if iteration and not updated and self._autoscaler.active:
-                self._warn_once(
-                    "No update has been made: autoscale has used this rollout to measure the env's units. Raise "
-                    "total_timesteps, or call learn again."
-                )
+                self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
             callback.on_training_end()
         return self
 
@@ -376,33 +324,13 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             raise TypeError(f"A Dataset cannot hold the actions of {self.action_space}, so there are none to imitate")
         batch_size, rate = integer(1)("batch_size", batch_size), POSITIVE("learning_rate", learning_rate)
         with fitting(self, data, data.rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
-            imitate(self, data, fit, batch_size, rate)
+            settings = batch_size, rate, self.max_grad_norm, self._random.train
+            self.held_out_log_likelihood = imitate(lambda: self._refresh().agent, data, fit, *settings)
         return self
 
-    def _measure_rollout(self) -> bool:
-        """Add to the statistics, for which a few of the rollouts will do if they are very short.
-
-        Returns whether the rollout can be learned from: not if autoscale has changed the networks that collected it.
-        """
-        scaler, rollout = self._autoscaler, self.last_rollout
-        if rollout is None or (rollout.idle is not None and rollout.idle.all()):
-            return rollout is None
-        scaler.count(rollout.rewards.size)
-        every = scaler.statistics.count < SETTLING_STEPS or not scaler.statistics.has_signal
-        if not scaler.is_due(0 if every else _MEASURING_INTERVAL):
-            return True
-        rows = slice(None) if rollout.idle is None else ~flatten(rollout.idle)
-        fields = rollout.observations, rollout.rewards, rollout.terminated
-        return not self._see(Steps._make(select_rows(flatten(field), rows) for field in fields), wait=True)
-
-    def _exploration(self) -> Exploration | None:
-        rollout, rewards = self.last_rollout, self.rollout_buffer.rewards
-        if rollout is None or rewards.shape != rollout.rewards.shape:
-            return None
-        # At a time limit, the buffer's reward holds a value too.
-        bonuses = (rewards - rollout.rewards)[rollout.terminated | ~rollout.episode_ends]
-        bonus = float(bonuses.mean()) if len(bonuses) and self.current_temperature else 0.0
-        family, params = self._engine.family, flatten(rollout.old_params)[-512:]
+    def _exploration(self, rollout: Rollout, log_ratios: np.ndarray | float) -> Exploration:
+        family, params = self._agent.family, flatten(rollout.old_params)[-512:]
+        bonus = -self.current_temperature * float(np.mean(log_ratios))
         return Exploration(bonus, float(family.entropy(params).mean()), pinned=pinned_share(family, params))
 
     def _update(self, diagnose: bool) -> None:
@@ -413,7 +341,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
             self._diagnose = True
             altered = self._squashed or (self.last_rollout is not None and self.last_rollout.masks is not None)
             if (
-                (altered or self._remembers)
+                (altered or self._agent.memory_shape)
                 and self.rollout_buffer.generator_ready
                 and not sampled
                 and self._has_own("train")
@@ -428,36 +356,62 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
-        stepper, passive = self._stepper_for(env), is_passive(callback)
-        self.last_rollout = None
-        is_complete = self._start_rollout(env, rollout_buffer, n_rollout_steps)
+        collector, passive, absent = self._collector_for(env), is_passive(callback), is_absent(callback)
+        self.last_rollout, is_complete = None, self._start_rollout(env, n_rollout_steps)
+        record, starts = Record(self._last_obs, n_rollout_steps, self.info_keys), self._last_episode_starts
+        rollout_buffers.empty(rollout_buffer, n_rollout_steps, record)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
         if not self._undisturbed(passive):
             self._refresh()
-        record = Record([], [], [], [], {})
-        simple = passive and stepper.is_plain and not (stepper.masked or self.use_sde or self._remembers or is_complete)
-        if simple and self.prior is None and type(rollout_buffer) is RolloutBuffer:
-            callback.update_locals({**locals(), "action_masks": None})
-            listener = None if is_absent(callback) else callback
-            rewards = collect_directly(self, stepper, rollout_buffer, listener, record.terminations)
-        else:
-            rewards = collect_steps(self, stepper, rollout_buffer, callback, is_complete, record)
-        if rewards is None:
+        memories = self._last_memory, self._prior_memory
+        actor = Actor(self._agent, record, starts, memories, self._random.train)
+        if not absent:
+            callback.locals = seen = callback.locals if isinstance(callback.locals, Locals) else Locals(callback.locals)
+            seen.lazy = {name: partial(actor.tensor, name) for name in ("obs_tensor", "values", "log_probs")}
+            callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
+        n_envs, sde_period, stopped, answering = env.num_envs, self.sde_sample_freq * self.use_sde, False, False
+        try:
+            for step in collector.run(record, actor.act, detailed=not absent, lent=not passive):
+                self.num_timesteps += n_envs
+                if not absent:
+                    new_obs, rewards, dones, infos = collector.results
+                    news = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos, "n_steps": step}
+                    news["actions"], news["clipped_actions"] = record.actions[step], collector.played
+                    news["action_masks"] = actor.last_allowed
+                    callback.update_locals(news)
+                    answering = True
+                    stopped, answering = not callback.on_step(), False
+                    if stopped:
+                        break
+                    self._last_obs, self._last_episode_starts = new_obs, dones
+                    if not passive:
+                        actor.agent = self.get_agent()
+                        rollout_buffers.write(rollout_buffer, record, starts, step + 1)
+                if collector.eventful:
+                    collector.report(self._update_info_buffer)
+                if step + 1 == n_rollout_steps if is_complete is None else is_complete(step + 1, collector.ended):
+                    break
+                if sde_period > 0 and (step + 1) % sde_period == 0:
+                    self._reset_sde(n_envs)
+        except (NonFiniteError, SpaceError):
+            # The message names the step that failed, unless a callback has raised.
+            self.num_timesteps += n_envs * (not answering)
+            raise
+        finally:
+            if done := record.n_steps:  # The env has moved on.
+                self._last_obs, self._last_episode_starts = (
+                    map_arrays(np.array, record.seen(done)),
+                    record.ends[done - 1].copy(),
+                )
+                self._last_memory, self._prior_memory = actor.memories(done)
+        if stopped:
+            rollout_buffers.write(rollout_buffer, record, starts, step)
             return False
-        rollout = self._finish_rollout(rollout_buffer, rewards, record)
-        for step in record.terminations:
-            rollout.terminated[step] = True
-        if record.idle:  # Each comes before its episode's first step, so nothing of it flows into another's return.
-            idle = np.zeros_like(rollout.terminated)
-            idle[list(record.idle)] = list(record.idle.values())
-            rollout, rollout_buffer.rewards[idle] = rollout._replace(idle=idle), 0
-        last_values = self._engine.values(self._last_inputs())
-        self._estimate_advantages(rollout, rollout_buffer, last_values)
-        self.last_rollout = rollout
-        if not passive:
-            callback.update_locals({"values": th.as_tensor(last_values[:, None], device=self.device)})
-        callback.update_locals({"n_steps": len(rewards)})
+        last_values = self._finish_rollout(actor, rollout_buffer, starts)
+        if not absent:
+            seen.lazy["values"] = lambda: self._engine.tensor(last_values[:, None])
+            callback.update_locals({"n_steps": record.n_steps})
         callback.on_rollout_end()
         return True
 
@@ -471,47 +425,46 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         """Whether the critic stands in for the rewards after a time limit."""
         return True
 
-    def _start_rollout(self, env: VecEnv, buffer: RolloutBuffer, n_steps: int) -> Callable[[np.ndarray], bool] | None:
-        """Empty the buffer. Unless the rollout is ``n_steps`` long, return what tells its end from a step's dones."""
-        buffer.buffer_size = n_steps
-        buffer.reset()
-        rollout_buffers.widen_actions(buffer)
+    def _start_rollout(self, env: VecEnv, n_steps: int) -> Callable[[int, Sequence[int]], bool] | None:
+        """Unless the rollout is ``n_steps`` long: what tells its end, from its length and the envs just ended."""
         return None
 
-    def _finish_rollout(self, buffer: RolloutBuffer, rewards: np.ndarray, record: Record) -> Rollout:
-        """Evaluate all the steps at once, and add ``−τ·log(π/prior)`` to the buffer's rewards."""
-        family, shape, temperature = self._engine.family, buffer.rewards.shape, self.current_temperature
-        observations = in_shape_of(self.observation_space, buffer.observations)
-        actions = family.from_buffer(flatten(buffer.actions))
-        masks, memory = (np.array(steps) if steps else None for steps in (record.masks, record.memories))
-        allowed, log_priors = None if masks is None else flatten(masks), record.log_priors
-        inputs = observations if memory is None else Sequences(observations, flatten(memory), flatten(order_of(memory)))
-        params, values = self._engine.evaluate(inputs, allowed)
-        log_probs = self._engine.log_probs(params, actions)
-        if rollout_buffers.is_stock(buffer):
-            buffer.values[:], buffer.log_probs[:] = values.reshape(shape), log_probs.reshape(shape)
-        if temperature > 0:
-            if family.box and not family.squashed:
-                raise ValueError(f"temperature={temperature} needs a tanh-squashed policy, and model.policy is not one")
-            log_prior = (
-                np.ravel(log_priors) if log_priors else self._prior.log_density(family, observations, allowed, actions)
+    def _finish_rollout(self, actor: Actor, buffer: RolloutBuffer, starts: Any) -> np.ndarray:
+        """Evaluate all the steps at once, and give the buffer their soft rewards. Returns the values that follow."""
+        record, temperature, normalizer = actor.record, self.current_temperature, self._agent.normalizer
+        rewards = rollout_buffers.write(buffer, record, starts, record.n_steps, last=True)
+        normalizer.unseen_steps += rewards.size
+        due = normalizer.is_due or normalizer.rewards.is_surprised_by(rewards)
+        if due and (real := record.real_rows()).size:
+            self._measure_features(select_rows(flatten(select_rows(record.observations, slice(len(rewards)))), real))
+        rollout = actor.rollout()
+        if self._has_own("rewards"):
+            fields = (
+                rollout.observations,
+                rollout.actions,
+                rewards,
+                record.next_observations(),
+                rollout.terminated,
+                rollout.info,
             )
-            buffer.rewards -= temperature * (log_probs - log_prior).reshape(shape)
+            rewards = self._checked_rewards(Steps._make(map(flatten, fields))).reshape(rewards.shape)
+        if due := due and real.size > 0:
+            self._measure_rewards(rewards.ravel()[real], rollout.terminated.ravel()[real])
+
+        actor.agent = self._agent
+        rollout, values, log_probs, last_values = actor.evaluate(rollout)
+        log_ratios = log_probs - actor.log_priors(rollout) if temperature > 0 else 0.0
+        rewards = rewards - temperature * log_ratios
+        if self._bootstraps:
+            actor.add_final_values(rewards, self.gamma)
+        if rollout.idle is not None:  # Each comes before its episode's first step, so no return includes it.
+            rewards[rollout.idle] = 0
+        self.last_rollout = rollout = rollout_buffers.complete(buffer, rollout, rewards, values, log_probs)
+        self._estimate_advantages(rollout, buffer, last_values)
         self.logger.record("train/temperature", temperature)
-        ends = np.concatenate([buffer.episode_starts[1:], np.asarray(self._last_episode_starts)[None]]) > 0
-        observations, actions, params = (unflatten(rows, shape[1]) for rows in (observations, actions, params))
-        return Rollout(
-            observations,
-            actions,
-            masks,
-            rewards,
-            buffer.episode_starts,
-            ends,
-            np.zeros(shape, bool),
-            None,
-            params,
-            memory,
-        )
+        if due or (normalizer.rewards.count and self.num_timesteps % _CHECKING_INTERVAL < rewards.size):
+            self._check_symptoms(self._exploration(rollout, log_ratios))
+        return last_values
 
     def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:
         """Write the advantages and the returns into the buffer."""
@@ -532,7 +485,22 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         if rollout is not None and rollout.episode_starts is not self.rollout_buffer.episode_starts:
             rollout = used = None  # The buffer has been replaced or refilled since.
-        return steps_of(rollout, self.rollout_buffer, engine, used)
+        # The critic's loss is in units of the reward squared, and the actor's in those of its advantages.
+        scale = self._agent.normalizer.frame.value_scale or 1.0
+        vars(self._agent)["critic_weight"] = scale ** (-2 if self.normalize_advantage else -1)
+        return rollout_buffers.steps_of(rollout, self.rollout_buffer, engine.agent, used)
+
+    def _fit_critic(self, batch: RolloutBatch, size: int | None = None) -> list[float]:
+        """A step on the critic's squared error for each minibatch, which changes no weight that the actor uses."""
+        if size is not None and self._agent.memory_shape:
+            return [loss for rows in batch.minibatches(size, self._random.train) for loss in self._fit_critic(rows)]
+        rows = slice(None) if size is None else self._random.train.permutation(batch.size)
+        observations, returns = select_rows(batch.observations, rows), batch.returns[rows]
+        return self._engine.regress("critic", observations, returns, size or batch.size, spared="actor")[0]
+
+    def _check_step(self, kl: float, target: float, advice: str) -> None:
+        slowed = is_schedule(self.learning_rate) and self._current_progress_remaining < 0.25
+        self._symptoms.check_step(kl, target, advice, slowed, self._agent.memory_shape is not None)
 
     def _descend(self, objective: Surrogate, batch: RolloutBatch) -> Losses | None:
         """One gradient step. ``None`` means that ``objective.max_kl`` prevented it."""
@@ -554,11 +522,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm[PolicyEngine], OnPolicyAlgorithm):
                 break
         return losses
 
-    def _log_update(self, batch: RolloutBatch, losses: list[Losses], change: Change | None = None) -> None:
+    def _end_update(self, batch: RolloutBatch, losses: list[Losses], change: Change | None = None) -> None:
+        """Ends an update."""
+        if self._agent.declared:
+            self._engine.update_targets(1.0)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self._diagnose:
             for name, value in diagnose(
-                batch, self._engine, losses, change or change_since(batch, self._engine)
+                batch, self._agent.family, losses, change or change_since(batch, self._engine)
             ).items():
                 self.logger.record(f"train/{name}", value)
 

@@ -1,6 +1,8 @@
-"""The half of an off-policy algorithm that keeps a replay buffer, and fills it from an env."""
+"""The loop of every off-policy algorithm: it fills a replay buffer from an env, and draws steps from it."""
 
 import copy
+import math
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,33 +10,70 @@ from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.agent.masks import mask_source
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.callbacks import is_absent, is_passive
+from sb3_softrl.base.symptoms import Exploration
+from sb3_softrl.common.arguments import FRACTION, flag, integer, train_frequency
+from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.common.vec_normalize import unnormalized
 from sb3_softrl.data import replay
-from sb3_softrl.data.replay_masks import keep_masks, plain_class, write_masks
+from sb3_softrl.data.collector import Record
+from sb3_softrl.data.replay_masks import with_masks
 from sb3_softrl.data.rollout_buffers import widen_actions
-from sb3_softrl.data.stepping import ended, is_absent, is_passive
-from sb3_softrl.engines.interface import QEngine
 from sb3_softrl.storage.archive import PathOrFile
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
 SelfT = TypeVar("SelfT", bound="ReplayingAlgorithm")
 
 
-class ReplayingAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
+class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
+    _rules = SoftAlgorithm._rules | {
+        "batch_size": integer(1),
+        "buffer_size": integer(1),
+        "gradient_steps": integer(-1),
+        "learning_starts": integer(0),
+        "optimize_memory_usage": flag,
+        "target_update_interval": integer(1),
+        "tau": FRACTION,
+        "train_freq": train_frequency,
+    }
+    _built_into = SoftAlgorithm._built_into | dict.fromkeys(
+        ["buffer_size", "optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs"], "replay_buffer"
+    )
+    _value_span = 100.0
+
     replay_buffer: Any
     train_freq: Any
+    target_update_interval: int
     # Whether steps of an env time the target network. Otherwise the gradient steps of `train` do.
     _collecting = False
-    # Whether no user code has run since the policy was last looked at in full.
+    # Whether no user code has run since the policy was last looked at.
     _unwatched = False
     # The masks of `_last_obs`, while steps are being collected.
     _last_masks: np.ndarray | None = None
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments, support_multi_env=True, sde_support=False)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_collecting", "_last_masks", "_unwatched"]
+
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
+        if policy_name.endswith("LstmPolicy") and policy_name not in self.policy_aliases:
+            raise ValueError(
+                f"{type(self).__name__} replays single steps, so it has no {policy_name}. Use KLPPO, TRPO, SoftPG or "
+                "REINFORCE, or stack frames with VecFrameStack."
+            )
+        return super()._get_policy_from_name(policy_name)
 
     def _size_limits(self) -> dict[str, int]:
         # The other buffers touch no memory until they are filled.
@@ -81,7 +120,7 @@ class ReplayingAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
 
     def _prepare_for_masks(self) -> None:
         masked = self._trained_with_masks or (self.env is not None and mask_source(self.env) is not None)
-        keep_masks(self.replay_buffer, self._mask_parts, wanted=masked)
+        self.replay_buffer = with_masks(self.replay_buffer, family_of(self.action_space).parts, wanted=masked)
 
     def _take_assignments(self, changed: set[str]) -> None:
         super()._take_assignments(changed)
@@ -159,56 +198,77 @@ class ReplayingAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step until it is time to train, with SB3's names in ``locals``."""
-        stepper, self._collecting = self._stepper_for(env), True
-        passive, absent = is_passive(callback), is_absent(callback)
-        stepper.reads_finals = True
-        in_steps = train_freq.unit == TrainFrequencyUnit.STEP
-        num_collected_steps = num_collected_episodes = 0
-        continue_training = True
+        collector, buffer = self._collector_for(env, reads_finals=True), replay_buffer
+        passive, absent, self._collecting = is_passive(callback), is_absent(callback), True
         callback.on_rollout_start()
         if not (unwatched := self._undisturbed(passive)):
             self._refresh()
-        action_masks = stepper.masks()
-        holds_masks = keep_masks(replay_buffer, stepper.parts, wanted=stepper.masked)
-        while (num_collected_steps if in_steps else num_collected_episodes) < train_freq.frequency:
-            self._last_masks = action_masks
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            self.num_timesteps += env.num_envs
-            new_obs, rewards, dones, infos = stepper.step(actions, passive)
-            num_collected_steps += 1
-            next_masks = stepper.masks() if stepper.masked else None
+        if collector.masked and not hasattr(buffer, "forbidden"):
+            self._prepare_for_masks()
+            with_masks(buffer, self._agent.parts, wanted=True)
+        if self.info_keys:
+            replay.keep_info(buffer, self.info_keys)
+        n_envs, in_steps = env.num_envs, train_freq.unit is TrainFrequencyUnit.STEP
+        record, n_episodes, going_on = Record(self._last_obs, train_freq.frequency, self.info_keys), 0, True
+        plain = replay.plain_class(buffer) is ReplayBuffer and not (
+            buffer.optimize_memory_usage or self._vec_normalize_env
+        )
+        quick, further = (
+            plain and not self._has_own("_store_transition"),
+            self.info_keys or hasattr(buffer, "forbidden"),
+        )
 
+        def act(_: Any, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+            self._last_masks = masks
+            played, kept = self._sample_action(learning_starts, action_noise, n_envs)
+            self.num_timesteps += n_envs
+            return kept, played
+
+        if not absent:
+            fixed = {"env": env, "replay_buffer": buffer, "train_freq": train_freq, "action_noise": action_noise}
+            callback.update_locals(
+                fixed | {"learning_starts": learning_starts, "log_interval": log_interval, "continue_training": True}
+            )
+        for step in collector.run(record, act, detailed=not (absent and quick), lent=not passive):
+            new_obs, rewards, dones, infos = collector.results
             if not absent:
-                callback.update_locals(locals())
-                continue_training = callback.on_step()
-            if not passive:
-                self._refresh(acting=True)
+                news = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
+                news["actions"], news["buffer_actions"] = collector.played, record.actions[step]
+                news["num_collected_steps"], news["num_collected_episodes"] = step + 1, n_episodes
+                news["action_masks"] = self._last_masks
+                callback.update_locals(news)
+                going_on = callback.on_step()
+                if not passive:
+                    self._refresh(acting=True)
             # The env has moved on whatever the callback says, so the step is kept.
-            if stepper.reported:
-                stepper.report(self._update_info_buffer, infos, dones)
-            position = replay_buffer.pos
-            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
-            if holds_masks:
-                write_masks(replay_buffer, position, buffer_actions, (action_masks, next_masks), dones, infos)
-            if stepper.idle is not None:
-                replay.mark_idle(replay_buffer, position, stepper.idle)
+            if collector.eventful:
+                collector.report(self._update_info_buffer)
+            position = buffer.pos
+            if quick and passive and not collector.ended:
+                replay.write_step(buffer, self._last_obs, new_obs, record.actions[step], rewards)
+                self._last_original_obs, self._last_obs = self._last_obs, new_obs
+            else:
+                self._store_transition(buffer, record.actions[step], new_obs, rewards, dones, infos)  # type: ignore[arg-type]
+            if further:
+                replay.write_further(buffer, position, record, step)
+            if step in record.idle:
+                replay.replace_idle(buffer, position, record.idle[step], self._random.train)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            action_masks = next_masks
-            for idx in stepper.ended if passive else ended(dones):
-                num_collected_episodes += 1
+            for index in collector.ended:
+                n_episodes += 1
                 self._episode_num += 1
                 if action_noise is not None:
-                    action_noise.reset(**({"indices": [idx]} if env.num_envs > 1 else {}))
+                    action_noise.reset(**({"indices": [index]} if n_envs > 1 else {}))
                 if log_interval is not None and self._episode_num % log_interval == 0:
                     self.dump_logs()
-            if not continue_training:
+            if not going_on or (step + 1 if in_steps else n_episodes) >= train_freq.frequency:
                 break
-        else:
+        self._agent.normalizer.unseen_steps += record.n_steps * n_envs
+        if going_on:
             callback.on_rollout_end()
-            self._unwatched = unwatched  # No user code runs before `train`, so a quick look at the policy will do.
-        self._autoscaler.count(num_collected_steps * env.num_envs)
-        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, bool(continue_training))
+            self._unwatched = unwatched
+        return RolloutReturn(record.n_steps * n_envs, n_episodes, bool(going_on))
 
     def _store_transition(
         self,
@@ -219,15 +279,55 @@ class ReplayingAlgorithm(SoftAlgorithm[QEngine], OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if (
-            plain_class(replay_buffer) is ReplayBuffer
-            and self._vec_normalize_env is None
-            and not self.optimize_memory_usage
-        ):
-            replay.write_step(replay_buffer, self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
-            self._last_original_obs, self._last_obs = self._last_obs, new_obs
-        else:
-            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        """The buffer keeps observations and rewards as the env gave them."""
+        normalizer = self._vec_normalize_env
+        raw, earned = (new_obs, reward) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
+        before, following = self._last_obs if normalizer is None else self._last_original_obs, map_arrays(np.array, raw)
+        for index in dones.nonzero()[0].tolist():
+            if (final := infos[index].get("terminal_observation")) is not None:
+                map_arrays(partial(_put, index), following, unnormalized(normalizer, final))
+        replay_buffer.add(before, following, buffer_action, earned, dones, infos)  # type: ignore[arg-type]
+        self._last_obs, self._last_original_obs = new_obs, before if normalizer is None else map_arrays(np.array, raw)
+
+    # Drawing steps for an update.
+
+    def _begin_update(self, whole: bool = False) -> ReplayBuffer:
+        """Measure the newest steps, and set the learning rate. ``whole`` is for a fit, which measures its dataset."""
+        if not self._unwatched:
+            self._refresh()
+        if (buffer := self.replay_buffer) is None or buffer.size() == 0:
+            raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
+        if not hasattr(self, "_logger"):
+            self._logger = Logger(None, [])
+        if self.info_keys:
+            replay.keep_info(buffer, self.info_keys)
+        if not whole and (normalizer := self._agent.normalizer).is_due:
+            if not self._random.is_installed:
+                self._begin_training()
+            # A buffer that was filled in another way is measured whole.
+            rows = replay.newest_rows(buffer, normalizer.unseen_steps if normalizer.rewards.count else math.inf)
+            steps = self._read(rows, gamma=1.0)
+            self._measure_features(steps.observations)
+            self._measure_rewards(steps.rewards, steps.discounts == 0)
+            self._check_symptoms(self._exploration())
+        self._update_learning_rate(self.policy.optimizer, whole)
+        return buffer
+
+    def _read(self, rows: np.ndarray, n_steps: int = 1, gamma: float | None = None) -> replay.Transitions:
+        rewards_of = self._checked_rewards if self._has_own("rewards") else None
+        gamma = self.gamma if gamma is None else gamma
+        return replay.read(self.replay_buffer, rows, n_steps, gamma, self._agent.vec_normalizer, rewards_of)
+
+    def _exploration(self) -> Exploration | None:
+        """Of the policy in its latest steps, if it has taken any."""
+        return None
+
+
+def _put(index: int, batch: np.ndarray, observation: Any) -> None:
+    """Undoing a normalisation leaves an integer slightly off."""
+    batch[index] = (
+        observation if batch.dtype.kind == "f" or np.asarray(observation).dtype.kind != "f" else np.rint(observation)
+    )
 
 
 def _shapes(space: spaces.Space) -> Any:

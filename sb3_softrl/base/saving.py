@@ -10,7 +10,7 @@ from stable_baselines3.common.save_util import load_from_zip_file, recursive_get
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_softrl.base.loading import load_model
-from sb3_softrl.base.model import EngineT, EnvArgument, SoftModel
+from sb3_softrl.base.model import EnvArgument, SoftModel
 from sb3_softrl.common.arguments import arguments_of, attribute_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.datasets.dataset import Dataset
@@ -22,7 +22,7 @@ from sb3_softrl.storage.saving import write_model
 SelfT = TypeVar("SelfT", bound="SavingModel")
 
 
-class SavingModel(SoftModel[EngineT]):
+class SavingModel(SoftModel):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 

@@ -2,15 +2,13 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sb3_softrl.agent.distributions import Family
-from sb3_softrl.agent.product import family_of
+from sb3_softrl.agent.statistics import RewardMoments
 from sb3_softrl.common.errors import LearningWarning
-from sb3_softrl.common.schedules import is_schedule
-from sb3_softrl.data.statistics import Statistics
 
 # Adam moves a weight by about the learning rate per step, so a network cannot follow targets far above this.
 _LARGE_RETURN = 1e4
@@ -18,6 +16,19 @@ _LARGE_RETURN = 1e4
 _ENOUGH_STEPS = 2000
 _STALLED_UPDATES = 3
 _ENOUGH_EPISODES = 10
+
+
+class Progress(NamedTuple):
+    """Where a run stands."""
+
+    step: int
+    budget: int
+    returns: list[float]  # of the latest episodes
+    rewards: RewardMoments
+    family: Family
+    temperature: float
+    has_prior: bool
+    has_epsilon: bool
 
 
 class Exploration(NamedTuple):
@@ -52,31 +63,32 @@ class Symptoms:
             self._given.add(kind)
             warnings.warn(message, LearningWarning, stacklevel=2)
 
-    def check_rewards(self, model: Any, statistics: Statistics, scaled: bool) -> None:
-        size = statistics.reward_size * statistics.horizon(model.gamma)
+    def check_rewards(self, run: Progress, gamma: float, scaled: bool) -> None:
+        statistics = run.rewards
+        size = statistics.typical * statistics.horizon(gamma)
         if size > _LARGE_RETURN and not scaled:
             self._warn(
                 "scale",
                 f"Returns exceed {_LARGE_RETURN:g}: they are about {size:.3g}. A network cannot fit values this large, "
                 "and their gradient takes up all of max_grad_norm, so little may be learned. Scale the rewards down, "
-                "or pass autoscale=True without VecNormalize.",
+                "or pass autoscale=True.",
             )
         # Under a constant cost, a long search for the end of the episode is the usual start.
-        least, share, most = (10_000, 0.5, 500_000) if statistics.largest_reward else (4000, 0.1, 100_000)
-        if not statistics.has_signal and statistics.count >= min(max(least, share * model._total_timesteps), most):
+        least, share, most = (10_000, 0.5, 500_000) if statistics.largest else (4000, 0.1, 100_000)
+        if not statistics.has_signal and run.step >= min(max(least, share * run.budget), most):
             self._warn(
                 "signal",
-                f"No reward has differed from another in {statistics.count} steps: each was {statistics.reward_mean:g}"
-                f"{', and no episode has terminated' if statistics.largest_reward else ''}. So nothing tells good "
+                f"No reward has differed from another in {run.step} steps: each was {statistics.mean[0]:g}"
+                f"{', and no episode has terminated' if statistics.largest else ''}. So nothing tells good "
                 "actions from bad ones. Check the env's reward; if it is just rare, raise total_timesteps, shape it, "
                 "or pass a prior that reaches it.",
             )
 
-    def check_exploration(self, model: Any, statistics: Statistics, now: Exploration) -> None:
-        temperature, size, largest = model.current_temperature, statistics.reward_size, statistics.largest_reward
-        sure = largest > 0 and model.num_timesteps >= _ENOUGH_STEPS
+    def check_exploration(self, run: Progress, now: Exploration) -> None:
+        temperature, size, largest = run.temperature, run.rewards.typical, run.rewards.largest
+        sure = largest > 0 and run.step >= _ENOUGH_STEPS
         if sure and (abs(now.bonus) > size or temperature > 10 * largest):
-            survival = ", and prior='uniform' so that a longer episode earns no bonus" if model.prior is None else ""
+            survival = ", and prior='uniform' so that a longer episode earns no bonus" * (not run.has_prior)
             figure = (
                 f"at temperature={temperature:.3g} it is {now.bonus:.3g} a step, where the absolute reward is "
                 f"{size:.3g} on average"
@@ -87,13 +99,12 @@ class Symptoms:
                 "temperature",
                 f"The entropy term outweighs the reward: {figure}. The policy may stay random"
                 f"{', or avoid a goal that ends the episode' if survival else ''}. Pass a temperature below "
-                f"{min(temperature / 10, largest / 30):.1g}{survival if model._mask_parts else ''}.",
+                f"{min(temperature / 10, largest / 30):.1g}{survival if run.family.parts else ''}.",
             )
-        returns = [float(episode["r"]) for episode in model.ep_info_buffer or ()]
         if now.entropy is not None:
-            self._check_entropy(model, returns, now.entropy, now.initial_entropy)
+            self._check_entropy(run, now.entropy, now.initial_entropy)
         if now.pinned is not None:
-            self._check_bounds(returns, now.pinned)
+            self._check_bounds(run.returns, now.pinned)
 
     def _check_bounds(self, returns: list[float], pinned: float) -> None:
         """The best action may well be at a bound, so the return must have fallen too."""
@@ -112,10 +123,11 @@ class Symptoms:
                 "target, or with a temperature above 0, which squashes the actions.",
             )
 
-    def _check_entropy(self, model: Any, returns: list[float], entropy: float, initial: float | None) -> None:
+    def _check_entropy(self, run: Progress, entropy: float, initial: float | None) -> None:
+        returns, family = run.returns, run.family
         if initial is None:
             initial = self._initial_entropy = entropy if self._initial_entropy is None else self._initial_entropy
-        if not (box := (family := family_of(model.action_space)).box):
+        if not (box := family.box):
             self._narrow, collapsed = entropy < 0.2 * initial, entropy < 0.01 * initial
         else:  # The spread has shrunk fiftyfold, and any choices are certain.
             choices = sum(math.log(part.stop - part.start) for part in family.parts)
@@ -124,21 +136,21 @@ class Symptoms:
         recent = sum(returns[-10:]) / len(returns[-10:]) if returns else -math.inf
         # A policy that earns nearly the most that any episode has may simply be done.
         content = bool(returns) and recent >= self._best - 0.2 * (self._best - self._worst)
-        if collapsed and not content and model.num_timesteps <= max(model._total_timesteps / 4, 10_000):
+        if collapsed and not content and run.step <= max(run.budget / 4, 10_000):
             earned = f" Recent episodes earn {recent:.4g}, and the best earned {self._best:.4g}." if returns else ""
-            other = "exploration_final_eps" if hasattr(model, "exploration_final_eps") else "a lower learning_rate"
+            other = "exploration_final_eps" if run.has_epsilon else "a lower learning_rate"
             self._warn(
                 "entropy",
                 f"The policy's entropy has collapsed from {initial:.3g} to {entropy:.2g} nats after only "
-                f"{model.num_timesteps} steps, so it hardly tries other actions.{earned} Pass a temperature above the "
-                f"present {model.current_temperature:.3g}, or {other}.",
+                f"{run.step} steps, so it hardly tries other actions.{earned} Pass a temperature above the "
+                f"present {run.temperature:.3g}, or {other}.",
             )
 
-    def check_step(self, model: Any, kl: float, target: float, advice: str) -> None:
+    def check_step(self, kl: float, target: float, advice: str, slowed: bool, recurrent: bool) -> None:
         """After an update. A policy that is nearly deterministic, or whose rate has run out, is expected to rest."""
-        resting = self._narrow or (is_schedule(model.learning_rate) and model._current_progress_remaining < 0.25)
+        resting = self._narrow or slowed
         self._stalled = self._stalled + 1 if kl < target / 100 and not resting else 0
-        if self._stalled == _STALLED_UPDATES * (10 if model._remembers else 1):  # A new LSTM is slow to start.
+        if self._stalled == _STALLED_UPDATES * (10 if recurrent else 1):  # A new LSTM is slow to start.
             self._warn(
                 "step",
                 f"The policy has stopped moving: for {self._stalled} updates its KL has been far below the target of "

@@ -1,10 +1,13 @@
 """Saying how an observation differs from its space."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.observations import Observations
 from sb3_softrl.common.structures import leaves_of
 
 
@@ -21,6 +24,32 @@ def check_layout(name: str, space: Any, observation: Any) -> None:
     elif observation is None or np.size(observation) != np.prod(space.shape):
         found = "is None" if observation is None else f"has the shape {np.shape(observation)}"
         raise SpaceError(f"{name} {found}, but its space has the shape {space.shape}")
+
+
+def check_finite(quantity: str, batch: Observations, first_env: int = 0) -> None:
+    """Raise if a batch, with one row per env, holds a NaN or an infinity."""
+    if isinstance(batch, dict):
+        for key, array in batch.items():
+            check_finite(f"{quantity} {key!r}", array, first_env)
+    # A sum is the quickest test, in Python for a few numbers. It can overflow, so the exact one has the last word.
+    elif batch.dtype.kind == "f" and not math.isfinite(
+        sum(batch.ravel().tolist()) if batch.size < 32 else np.vdot(batch, batch)
+    ):
+        bad = np.argwhere(~np.isfinite(batch))
+        if len(bad):
+            raise NonFiniteError(f"The {quantity} from env {first_env + bad[0][0]} is {batch[tuple(bad[0])]}")
+
+
+def check_whole(name: str, space: Any, observation: Any) -> None:
+    """Raise if the space holds integers where one observation, or a batch, has a fraction that would be cut off."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            check_whole(f"{name}, under {key!r},", part, observation[key])
+    elif space.dtype.kind != "f" and (values := np.asarray(observation)).dtype.kind == "f" and (values % 1 != 0).any():
+        raise SpaceError(
+            f"{name} is {values[values % 1 != 0][0]}, which lies outside its space, {space}, whose dtype holds only "
+            "integers. Round it, or declare a Box of float32"
+        )
 
 
 def check_keys(name: str, space: Any, observation: Any) -> None:

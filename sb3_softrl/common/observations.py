@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.common.arrays import astype, like
+
 # An array, or a dict of arrays, whose first axis is the batch.
 Observations = Any
 
@@ -25,7 +27,7 @@ def count_rows(batch: Observations) -> int:
     return len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
 
 
-def select_rows(batch: Observations, index: np.ndarray | slice) -> Observations:
+def select_rows(batch: Observations, index: np.ndarray | slice | int) -> Observations:
     if isinstance(batch, dict):
         return {key: select_rows(array, index) for key, array in batch.items()}
     taken = type(batch) is type(index) is np.ndarray and index.dtype.kind == "i"
@@ -64,7 +66,9 @@ def for_network(space: Any, batch: Observations) -> Observations:
         return {key: for_network(space[key], part) for key, part in batch.items()}
     if isinstance(space, spaces.Box) and not space.shape:
         return batch.reshape(-1, 1)
-    return batch - np.array(space.start, np.int64, ndmin=1) if np.any(getattr(space, "start", 0)) else batch
+    if not np.any(getattr(space, "start", 0)):
+        return batch
+    return astype(batch, np.int64) - like(batch, np.array(space.start, np.int64, ndmin=1))
 
 
 def with_scalars_as_vectors(space: Any, observation: Any) -> Any:

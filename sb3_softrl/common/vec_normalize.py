@@ -1,10 +1,13 @@
-"""A VecNormalize's options and statistics as JSON data, and back."""
+"""A VecNormalize's options and statistics as JSON data and back, and its formula for arrays and tensors."""
 
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_softrl.common.arrays import astype, like
+from sb3_softrl.common.observations import Observations
 
 _OPTIONS = ("norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 
@@ -14,6 +17,26 @@ def observation_moments(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
     if not normalizer.norm_obs:
         return {}
     return normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
+
+
+def normalized(normalizer: VecNormalize | None, observations: Observations, undo: bool = False) -> Observations:
+    """Raw observations as the normaliser, if there is one, would pass them on. It works in float64 too."""
+    if normalizer is None:
+        return observations
+    parts = dict(observations) if isinstance(observations, dict) else {"": observations}
+    for key, moments in observation_moments(normalizer).items():
+        part, limit = astype(parts[key], np.float64), float(normalizer.clip_obs)
+        mean, deviation = (
+            like(part, np.array(one)) for one in (moments.mean, np.sqrt(moments.var + normalizer.epsilon))
+        )
+        parts[key] = (
+            part * deviation + mean if undo else astype((part - mean) / deviation, np.float32).clip(-limit, limit)
+        )
+    return parts.get("", parts)
+
+
+def unnormalized(normalizer: VecNormalize | None, observations: Observations) -> Observations:
+    return normalized(normalizer, observations, undo=True)
 
 
 def fits(normalizer: VecNormalize | None, space: Any) -> bool:

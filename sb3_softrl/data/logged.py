@@ -9,12 +9,13 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.observations import Observations, arrays_of, select_rows
-from sb3_softrl.data.replay_masks import keep_masks
+from sb3_softrl.data.replay_masks import with_masks
 from sb3_softrl.data.rollout_buffers import widen_actions
 from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.datasets.endings import usable_endings
 from sb3_softrl.datasets.members import bounds_of, codes_of, is_member
+from sb3_softrl.estimators.endings import usable_endings
 
 
 class SpacesOf(gym.Env):
@@ -104,15 +105,15 @@ def in_layout_of(space: Any, observations: Observations) -> Observations:
     return observations if observations.shape[1:] == space.shape else observations.transpose(0, 3, 1, 2)
 
 
-def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
+def as_buffer(data: Dataset, space: Any, action_space: Any, gamma: float) -> ReplayBuffer:
     """The steps that can be learned from. A cut-off episode's last step cannot, unless it is known what followed."""
-    last, ended = np.cumsum(data.episode_lengths) - 1, data.terminated | (model.gamma == 0)
+    last, ended = np.cumsum(data.episode_lengths) - 1, data.terminated | (gamma == 0)
     dones, timeouts, kept = np.zeros((3, len(data)), bool)
     dones[last], timeouts[last], kept[:] = True, ~ended, True
     known = np.full(data.n_episodes, data.final_observations is not None)
     if data.masks is not None:
         known &= False if data.final_masks is None else data.final_masks.any(axis=1)
-    lost = ~usable_endings(data, known | (model.gamma == 0))
+    lost = ~usable_endings(data, known | (gamma == 0))
     kept[last[lost]] = False
     before = last[lost & (data.episode_lengths > 1)] - 1
     dones[before] = timeouts[before] = True
@@ -122,14 +123,14 @@ def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
             "episode=, terminated= or next_observation=."
         )
 
-    space, rows = model.observation_space, slice(None) if kept.all() else np.flatnonzero(kept)
+    rows = slice(None) if kept.all() else np.flatnonzero(kept)
     kind: Any = DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer
-    buffer = kind(int(kept.sum()), space, model.action_space, device=model.device)
+    buffer = kind(int(kept.sum()), space, action_space, device="cpu")
     widen_actions(buffer)
     sources = {
         "observations": in_layout_of(space, data.observations),
         "next_observations": in_layout_of(space, data.next_observations),
-        "actions": codes_of(model.action_space, data.actions),
+        "actions": codes_of(action_space, data.actions),
         "rewards": np.zeros(len(data)) if data.rewards is None else data.rewards,
         "dones": dones,
         "timeouts": timeouts,
@@ -138,7 +139,7 @@ def as_buffer(model: Any, data: Dataset) -> ReplayBuffer:
         for stored, array in zip(arrays_of(getattr(buffer, name)), arrays_of(select_rows(source, rows)), strict=True):
             stored[:] = array.reshape(stored.shape)
     if data.masks is not None:
-        keep_masks(buffer, model._mask_parts, wanted=True)
+        with_masks(buffer, family_of(action_space).parts, wanted=True)
         later = np.roll(data.masks, -1, axis=0)
         later[last] = False if data.final_masks is None else data.final_masks
         buffer.forbidden[:, 0] = ~np.stack([data.masks, later], axis=1)[rows]

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
@@ -16,7 +18,9 @@ from sb3_softrl.common.structures import is_composite, is_nested, unnested, unne
 
 
 def as_vec_env(env: Any) -> Any:
-    """A ``VectorEnv`` adapted, nested observations as one Dict, and anything else as it is."""
+    """An id made, a ``VectorEnv`` adapted, nested observations as one Dict, and anything else as it is."""
+    if isinstance(env, str):  # SB3 would ask for rendering, which slows some envs down several times.
+        env = gym.make(env)
     if isinstance(env, VectorEnv):
         return VectorEnvAdapter(env)
     if not is_nested(getattr(env, "observation_space", None)):
@@ -42,11 +46,19 @@ class _Unnested(VecEnvWrapper):
         return self._unnested(observations), rewards, dones, infos
 
 
+class _KeepsFinal(gym.Wrapper):
+    """An env that reuses its array would overwrite its final observation when it is reset in the same step."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
+
+
 class VectorEnvAdapter(VecEnv):
     """Resets an env in the step that ends its episode, where the vector env allows that.
 
     One that can only reset in its next step shows the final observation meanwhile. That step ignores the action and is
-    no transition; ``resetting`` tells the collectors so.
+    no transition; ``resetting`` tells the collector so.
     """
 
     def __init__(self, env: VectorEnv) -> None:
@@ -61,7 +73,12 @@ class VectorEnvAdapter(VecEnv):
             raise ValueError("An envpool pool must step all its envs together: leave batch_size out of envpool.make")
         self._of_single_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # A wrapper takes any reset to be of all the envs, as do most envs that are vectorised by themselves.
-        self._resets_some = self._mode is AutoresetMode.DISABLED or (self._of_single_envs and env is base)
+        # Without shared memory, a worker resets its env in the step after an episode even if it has just been reset.
+        self._always_resets = self._mode is AutoresetMode.NEXT_STEP and not getattr(base, "shared_memory", True)
+        by_itself = self._of_single_envs and env is base and not self._always_resets
+        self._resets_some = self._mode is AutoresetMode.DISABLED or by_itself
+        if isinstance(base, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
+            base.envs[:] = [one if type(one) is _KeepsFinal else _KeepsFinal(one) for one in base.envs]
         self._ask_masks = self._mask_source()
         #: The envs whose next step only resets them.
         self.resetting = np.zeros(env.num_envs, bool)
@@ -90,7 +107,7 @@ class VectorEnvAdapter(VecEnv):
         observations, _ = self.env.reset(seed=seed, options=options)
         self._reset_seeds()
         self._reset_options()
-        self.resetting = np.zeros(self.num_envs, bool)
+        self.resetting = self.resetting & self._always_resets
         self._returns[:], self._lengths[:] = 0, 0
         return self._copied(observations)
 
@@ -111,7 +128,7 @@ class VectorEnvAdapter(VecEnv):
         rewards, dones = np.where(moved, rewards, 0).astype(np.float32), np.logical_or(terminated, truncated) & moved
         self._returns += rewards
         self._lengths += moved
-        infos = LazyInfos(info, self.num_envs)
+        infos: Any = info if isinstance(info, list) else LazyInfos(info, self.num_envs)
         same_step, ended = self._mode is AutoresetMode.SAME_STEP, dones.nonzero()[0].tolist()
         masks = self._ask_masks() if ended and self._ask_masks and not same_step else None
         for index in ended:
@@ -124,7 +141,10 @@ class VectorEnvAdapter(VecEnv):
             )
             one |= {"terminal_observation": final, "TimeLimit.truncated": not terminated[index]}
             elapsed = round(time.time() - self._start, 6)
-            one["episode"] = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": elapsed}
+            # A wrapper that records episodes may stand below one that scales the rewards, as a Monitor may.
+            recorded = one.get("episode") if isinstance(one.get("episode"), dict) else {}
+            earned, length = recorded.get("r", self._returns[index]), recorded.get("l", self._lengths[index])
+            one["episode"] = {"r": float(earned), "l": int(length), "t": elapsed}
             if masks is not None and not terminated[index]:
                 one[FINAL_MASK] = np.array(masks[index])
             self._returns[index], self._lengths[index] = 0, 0
@@ -196,7 +216,7 @@ def _info_of(info: dict[str, Any], index: int, n_envs: int) -> dict[str, Any]:
     """Under ``"_key"``, the info may say which envs have a ``"key"``."""
     own = {}
     for key, values in info.items():
-        if key == "episode" or (str(key).startswith("_") and key[1:] in info):
+        if (key == "episode" and "_episode" not in info) or (str(key).startswith("_") and key[1:] in info):
             continue
         if f"_{key}" in info and not info[f"_{key}"][index]:
             continue

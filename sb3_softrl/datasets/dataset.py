@@ -133,7 +133,7 @@ class Dataset:
         :param deterministic: Take the most likely action.
         :param seed: For the env and for the actions.
         """
-        from sb3_softrl.offline.collecting import collect  # Only this needs torch.
+        from sb3_softrl.data.playing import collect  # Only this needs torch.
 
         return collect(policy, env, episodes, deterministic, seed)
 

@@ -14,14 +14,16 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_softrl.agent.agent import Agent
+from sb3_softrl.agent.mixture_agent import MixtureAgent
+from sb3_softrl.agent.priors import Prior
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.common.extras import missing
 from sb3_softrl.common.observations import arrays_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.structures import key_of, leaves_of
-from sb3_softrl.deployment.agent import Agent, RecurrentAgent, agent_for
-from sb3_softrl.deployment.comparison import Comparison
-from sb3_softrl.deployment.mode_search import ModeSearch
+from sb3_softrl.deployment.comparison import Comparison, Predict
+from sb3_softrl.deployment.module import Deployed, RecurrentDeployed, deployed
 
 # The lowest that PyTorch's exporter writes, and so the one that most runtimes read.
 _OPSET = 18
@@ -32,8 +34,8 @@ _STATE = ("hidden", "cell")
 Written = tuple[bytes, Callable[..., Sequence[Any]]]
 
 
-def export_model(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write the model's agent to ``path``, but only once the file has been seen to act as the model does."""
+def export_agent(original: Agent, needs_masks: bool, predict: Predict, path: str | os.PathLike[str]) -> None:
+    """Write the agent to ``path``, but only once the file has been seen to act as ``predict`` does."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"path must end in .onnx or .pt2, got {os.fspath(path)!r}")
@@ -41,18 +43,18 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
         for package in ("onnx", "onnxscript", "onnxruntime"):
             if find_spec(package) is None:
                 raise ImportError(f"An ONNX file {missing(package, 'onnx')}", name=package)
-    agent, comparison = agent_for(model), Comparison(model)
-    names = _onnx_names(model) if suffix == ".onnx" else None
-    with _undisturbed(model.device):
+    agent, comparison = deployed(original, needs_masks), Comparison(original, needs_masks, predict)
+    names = _onnx_names(original, needs_masks) if suffix == ".onnx" else None
+    with _undisturbed(original.policy.device):
         try:
-            if isinstance(agent.policy, ModeSearch):
-                agent.policy.record_gradient()
+            if isinstance(agent.agent, MixtureAgent):
+                agent.agent.record_slope()
             # A batch of one would be taken for a fixed size.
             content, run = (
                 _as_onnx(agent, comparison.inputs(2), *names) if names else _as_pt2(agent, comparison.inputs(2))
             )
         except Exception as error:
-            culprit = type(model.policy).__name__ + ("" if model.prior is None else " or its prior")
+            culprit = type(original.policy).__name__ + ("" if type(original.prior) is Prior else " or its prior")
             raise ValueError(
                 f"Cannot export this model: its {culprit} does not convert to a {suffix} graph with a free batch "
                 f"size, though as_module() can run it. {_reason(error)}"
@@ -62,13 +64,13 @@ def export_model(model: Any, path: str | os.PathLike[str]) -> None:
         file.write(content)
 
 
-def _onnx_names(model: Any) -> tuple[list[str], list[str]]:
-    space = model.observation_space
+def _onnx_names(agent: Agent, needs_masks: bool) -> tuple[list[str], list[str]]:
+    space = agent.observation_space
     inputs = list(space) if isinstance(space, spaces.Dict) else ["observation"]
-    state = list(_STATE) if model._remembers else []
-    others = state + (["action_masks"] if model._trained_with_masks else [])
-    outputs = [key_of(("action", *path)) for path, _ in leaves_of(model.action_space)]
-    outputs += ["probabilities"] if isinstance(model.action_space, spaces.Discrete) else []
+    state = list(_STATE) if agent.memory_shape else []
+    others = state + (["action_masks"] if needs_masks else [])
+    outputs = [key_of(("action", *path)) for path, _ in leaves_of(agent.action_space)]
+    outputs += ["probabilities"] if isinstance(agent.action_space, spaces.Discrete) else []
     outputs += [f"next_{name}" for name in state]
     if clashes := [name for name in others + outputs if name in inputs]:
         raise ValueError(
@@ -78,8 +80,8 @@ def _onnx_names(model: Any) -> tuple[list[str], list[str]]:
     return inputs + others, outputs
 
 
-def _trace(module: nn.Module, agent: Agent, inputs: tuple[Any, ...]) -> th.export.ExportedProgram:
-    axes = [int(isinstance(agent, RecurrentAgent) and index in (1, 2)) for index in range(len(inputs))]
+def _trace(module: nn.Module, agent: Deployed, inputs: tuple[Any, ...]) -> th.export.ExportedProgram:
+    axes = [int(isinstance(agent, RecurrentDeployed) and index in (1, 2)) for index in range(len(inputs))]
     free: Any = th.export.ShapesCollection()
     for axis, batch in zip(axes, inputs, strict=True):
         for tensor in arrays_of(batch):
@@ -87,7 +89,7 @@ def _trace(module: nn.Module, agent: Agent, inputs: tuple[Any, ...]) -> th.expor
     return th.export.export(module, inputs, dynamic_shapes=free, strict=False)
 
 
-def _as_pt2(agent: Agent, inputs: tuple[Any, ...]) -> Written:
+def _as_pt2(agent: Deployed, inputs: tuple[Any, ...]) -> Written:
     file = io.BytesIO()
     th.export.save(_trace(agent, agent, inputs), file)
     module = th.export.load(io.BytesIO(file.getvalue())).module()
@@ -101,7 +103,7 @@ def _tensors_in(result: Any) -> list[th.Tensor]:
 
 
 class _AllOutputs(nn.Module):
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Deployed) -> None:
         super().__init__()
         self.agent = agent
 
@@ -109,13 +111,13 @@ class _AllOutputs(nn.Module):
         return self.agent.outputs(*inputs)
 
 
-def _as_onnx(agent: Agent, inputs: tuple[Any, ...], input_names: list[str], output_names: list[str]) -> Written:
+def _as_onnx(agent: Deployed, inputs: tuple[Any, ...], input_names: list[str], output_names: list[str]) -> Written:
     import onnxruntime
 
     program: Any = th.onnx.export(
         _trace(_AllOutputs(agent), agent, inputs), dynamo=True, opset_version=_OPSET, verbose=False
     )
-    _label(program.model, input_names + output_names, isinstance(agent, RecurrentAgent))
+    _label(program.model, input_names + output_names, isinstance(agent, RecurrentDeployed))
     content = program.model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1

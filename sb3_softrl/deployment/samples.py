@@ -1,48 +1,45 @@
-"""Made-up inputs for a model, on which it is traced and checked."""
+"""Made-up inputs for an agent, on which it is traced and checked."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.agent.agent import Agent
 from sb3_softrl.agent.distributions import FORBIDDEN
 from sb3_softrl.agent.q_actions import Combinations
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.common.vec_normalize import observation_moments
-from sb3_softrl.deployment.observations import normalizer_of
 
 ROWS = 128
 # Bounds beyond this say nothing about where observations lie.
 _LARGE_BOUND = 1e6
 
 
-def sample_observations(model: Any) -> tuple[Observations, Observations]:
-    """The same batch at each call: raw, and as ``predict`` takes it."""
-    rng, space, normalizer = np.random.default_rng(0), model.observation_space, normalizer_of(model)
+def sample_observations(agent: Agent) -> Observations:
+    """The same raw batch at each call."""
+    rng, space, normalizer = np.random.default_rng(0), agent.observation_space, agent.vec_normalizer
     moments = {} if normalizer is None else observation_moments(normalizer)
-    raw: Observations
     if isinstance(space, spaces.Dict):
-        raw = {key: _sample(part, moments.get(key), rng) for key, part in space.items()}
-    else:
-        raw = _sample(space, moments.get(""), rng)
-    return raw, raw if normalizer is None else normalizer.normalize_obs(raw)
+        return {key: _sample(part, moments.get(key), rng) for key, part in space.items()}
+    return _sample(space, moments.get(""), rng)
 
 
-def sample_masks(model: Any, observations: Observations) -> np.ndarray:
+def sample_masks(agent: Agent, observations: Observations) -> np.ndarray:
     """Random masks that each leave an action which the prior allows."""
-    rng, (family, params) = np.random.default_rng(1), model._action_params(observations, None)
+    rng, family, params = np.random.default_rng(1), agent.family, agent.params(observations, None)
     draws = np.where(params > FORBIDDEN / 2, rng.random(params.shape), -1)
     kept = np.stack([part.start + draws[:, part].argmax(axis=1) for part in family.parts], axis=1)
-    masks = rng.random((ROWS, model._mask_parts[-1].stop)) > 0.5
+    masks = rng.random((ROWS, agent.parts[-1].stop)) > 0.5
     np.put_along_axis(masks, family.mask_columns[kept[:, 0]] if isinstance(family, Combinations) else kept, True, 1)
     return masks
 
 
-def sample_state(model: Any) -> tuple[np.ndarray, ...]:
+def sample_state(agent: Agent) -> tuple[np.ndarray, ...]:
     """A recurrent policy's hidden and cell states; nothing for any other."""
-    if not model._remembers:
+    if not agent.memory_shape:
         return ()
-    layers, _, size = model.policy.lstm_hidden_state_shape
+    _, layers, size = agent.memory_shape
     return tuple(np.random.default_rng(2).uniform(-1, 1, (2, layers, ROWS, size)).astype(np.float32))
 
 

@@ -1,9 +1,11 @@
-"""The soft maximum of action values, and the policy that attains it."""
+"""The soft maximum of action values, and the policy that attains it. They take arrays or tensors."""
 
-import numpy as np
+import math
+
+from sb3_softrl.common.arrays import Array, largest, library
 
 
-def soft_maximum(q: np.ndarray, temperature: float, log_prior: np.ndarray | None = None) -> np.ndarray:
+def soft_maximum(q: Array, temperature: float, log_prior: Array | None = None) -> Array:
     """``V = τ·log Σₐ prior(a)·exp(Q(a)/τ)``; at τ = 0, the maximum over the prior's support.
 
     :param q: Action values, (..., A).
@@ -12,29 +14,30 @@ def soft_maximum(q: np.ndarray, temperature: float, log_prior: np.ndarray | None
     :return: Values, (...).
     """
     best, logits = _logits(q, temperature, log_prior)
-    return best if temperature == 0 else best + temperature * np.log(np.add.reduce(np.exp(logits), axis=-1))
+    xp = library(logits)
+    return best if temperature == 0 else best + temperature * xp.log(xp.exp(logits).sum(axis=-1))
 
 
-def soft_policy(q: np.ndarray, temperature: float, log_prior: np.ndarray | None = None) -> np.ndarray:
+def soft_policy(q: Array, temperature: float, log_prior: Array | None = None) -> Array:
     """``π = prior·exp((Q − V)/τ)``, (..., A). At τ = 0 the prior shares the probability among the best actions."""
-    weights = np.exp(soft_logits(q, temperature, log_prior))
+    weights = library(q).exp(soft_logits(q, temperature, log_prior))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def soft_logits(q: np.ndarray, temperature: float, log_prior: np.ndarray | None = None) -> np.ndarray:
+def soft_logits(q: Array, temperature: float, log_prior: Array | None = None) -> Array:
     """``log π`` less its largest value, (..., A). It keeps what π itself would round to 0."""
     return _logits(q, temperature, log_prior)[1]
 
 
-def _logits(q: np.ndarray, temperature: float, log_prior: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _logits(q: Array, temperature: float, log_prior: Array | None) -> tuple[Array, Array]:
     """An offset c, and ``log prior + (Q − c)/τ``. The offset keeps its exponential from overflowing or vanishing."""
     if temperature > 0:
         tilted = q if log_prior is None else q + temperature * log_prior
-        best = np.maximum.reduce(tilted, axis=-1, keepdims=True)
+        best = largest(tilted)
         return best[..., 0], (tilted - best) / temperature
-    if log_prior is None:
-        log_prior = np.zeros(1, q.dtype)
-    allowed = np.where(log_prior > -np.inf, q, -np.inf)
-    best = allowed.max(axis=-1, keepdims=True)
-    ties = np.where(allowed == best, log_prior, -np.inf)
-    return best[..., 0], ties - ties.max(axis=-1, keepdims=True)
+    xp = library(q)
+    log_prior = xp.zeros_like(q) if log_prior is None else log_prior
+    allowed = xp.where(log_prior > -math.inf, q, -math.inf)
+    best = largest(allowed)
+    ties = xp.where(allowed == best, log_prior, -math.inf)
+    return best[..., 0], ties - largest(ties)

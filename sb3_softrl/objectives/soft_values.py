@@ -1,8 +1,8 @@
 """The soft maximum, with gradients."""
 
-import math
-
 import torch as th
+
+from sb3_softrl.estimators.soft_maximum import soft_maximum
 
 
 def soft_value(q: th.Tensor, temperature: float, log_prior: th.Tensor | None = None) -> th.Tensor:
@@ -10,6 +10,4 @@ def soft_value(q: th.Tensor, temperature: float, log_prior: th.Tensor | None = N
 
     :param log_prior: Broadcasts against ``q``, with ``-inf`` at forbidden actions. ``None`` is the counting measure.
     """
-    if temperature == 0:
-        return (q if log_prior is None else q.masked_fill(log_prior == -math.inf, -math.inf)).amax(dim=-1)
-    return temperature * (q / temperature if log_prior is None else q / temperature + log_prior).logsumexp(dim=-1)
+    return soft_maximum(q, temperature, log_prior)

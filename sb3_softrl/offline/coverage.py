@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.data.players import Player
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of
-from sb3_softrl.offline.players import Player
 
 # A smaller share of the policy's actions is let pass, if the logger never takes them, and if it may just not have yet.
 _TOLERATED, _TOLERATED_UNSEEN = 0.002, 0.02

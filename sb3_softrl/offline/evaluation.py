@@ -10,13 +10,13 @@ from scipy import stats
 from sb3_softrl.common.arguments import FRACTION, one_of
 from sb3_softrl.common.observations import select_rows
 from sb3_softrl.data.logged import require_dataset
+from sb3_softrl.data.players import Player
+from sb3_softrl.data.rules import as_probabilities, is_rule
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.estimators.sequential import Episodes
 from sb3_softrl.offline.coverage import Coverage
 from sb3_softrl.offline.fitted_q import fit_values
-from sb3_softrl.offline.players import Player
-from sb3_softrl.offline.rules import as_probabilities, is_rule
 
 __all__ = ["OfflineEstimate", "evaluate_offline"]
 

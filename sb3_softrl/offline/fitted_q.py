@@ -12,10 +12,10 @@ from gymnasium import spaces
 from scipy import linalg, sparse
 
 from sb3_softrl.common.observations import Observations, select_rows
+from sb3_softrl.data.players import Player
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import choices_of, codes_of, columns_of
 from sb3_softrl.estimators.sequential import Episodes
-from sb3_softrl.offline.players import Player
 
 MOST_FOLDS = 10
 _UNITS, _MOST_LINEAR, _BATCH = 384, 128, 2048

@@ -17,7 +17,7 @@ from sb3_softrl.common.vec_normalize import detached_normalizer
 from sb3_softrl.storage.archive import MANIFEST, NETWORKS, PRIOR, SECTIONS, Archive
 from sb3_softrl.storage.classes import NeedsCodeError, check_attributes, check_roles
 from sb3_softrl.storage.codec import decode
-from sb3_softrl.storage.migrations import upgrade_buffer
+from sb3_softrl.storage.migrations import upgrade_buffer, upgrade_parts
 from sb3_softrl.storage.missing import MissingFunction
 from sb3_softrl.storage.stock_file import load_any
 
@@ -90,6 +90,8 @@ def read_model(archive: Archive, cls: type, replaced: Collection[str], changed: 
                 reasons.append(str(pickled or f"{name} {error}"))
     if reasons:
         raise archive.refusal(reasons)
+    with archive.reading(KeyError, TypeError, IndexError):
+        upgrade_parts(contents.parts, attributes.get("observation_space"))
     if isinstance(attributes.get("replay_buffer"), ReplayBuffer):
         upgrade_buffer(attributes["replay_buffer"])
     return contents
@@ -117,7 +119,7 @@ def _read_attribute(archive: Archive, contents: Contents, name: str, encoded: di
     return archive.attribute(name)
 
 
-def read_prior(archive: Archive, note: dict[str, Any], device: th.device) -> BaseAlgorithm:
+def read_prior(archive: Archive, note: dict[str, Any], device: th.device | str) -> BaseAlgorithm:
     """The model that left ``note`` in the attribute ``prior``."""
     content = archive.read(PRIOR)
     if content is None:
@@ -127,7 +129,7 @@ def read_prior(archive: Archive, note: dict[str, Any], device: th.device) -> Bas
         cls = note.get("class") or stock_class(Archive(file, archive.safe))
         if not (isinstance(cls, type) and issubclass(cls, BaseAlgorithm)):
             raise ValueError("its class is not known")
-        with preserved_globals(device):
+        with preserved_globals(th.device("cpu" if device == "auto" else device)):
             model = load_any(cls, file, archive.safe, device=device)
     except ValueError as error:
         raise ValueError(f"{archive.label}: in prior: {error}") from error

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_softrl.agent.normalizer import Normalizer
+
 # The paths in old pickles, manifests and configs. The first entry that a path starts with applies.
 _MOVED = {
     "sb3_softrl.core.mixture_policy": "sb3_softrl.agent.mixture_policy",
@@ -32,6 +34,19 @@ def upgrade_manifest(manifest: dict[str, Any]) -> None:
             del manifest["pickled"][name]
         if "autoscale" not in state:  # A model from before the argument existed trains on as it did.
             manifest["arguments"].setdefault("autoscale", False)
+
+
+def upgrade_parts(parts: dict[str, Any], space: Any) -> None:
+    """Format 1 kept one table of moments: the features, if it measured them, and then three columns for the reward.
+
+    Its weights are in the env's units, so they load as SB3's do, and the normaliser converts them later.
+    """
+    if (units := parts.pop("units", None)) is None or not (old := units["statistics"])["count"]:
+        return
+    state = parts["normalizer"] = (fresh := Normalizer(space, new=False)).state()
+    for name, columns in {"features": slice(-3), "rewards": slice(-3, None)}.items():
+        if name == "rewards" or 0 < len(old["mean"]) - 3 == len(fresh.frame.centre):
+            state[name] = {key: value if key == "count" else value[columns] for key, value in old.items()}
 
 
 def upgrade_buffer(buffer: Any) -> None:

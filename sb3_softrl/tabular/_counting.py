@@ -7,13 +7,17 @@ import numpy as np
 from gymnasium import spaces
 from scipy import sparse
 
-from sb3_softrl.datasets.dataset import Dataset
-from sb3_softrl.datasets.endings import usable_endings
+from sb3_softrl.estimators.endings import usable_endings
 
 
-def pairs_of(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+def is_dataset(data: Any) -> bool:
+    """That class can play a model, and so stands above this package."""
+    return hasattr(data, "episode_lengths")
+
+
+def pairs_of(data: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each step's state and action, counted from 0."""
-    if not isinstance(data, Dataset):
+    if not is_dataset(data):
         raise TypeError(f"dataset must be a Dataset, got a {type(data).__name__}")
     if not all(isinstance(space, spaces.Discrete) for space in (data.observation_space, data.action_space)):
         raise ValueError(
@@ -23,7 +27,7 @@ def pairs_of(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
     return data.observations - data.observation_space.start, data.actions - data.action_space.start
 
 
-def count_dynamics(data: Dataset) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+def count_dynamics(data: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
     """The arguments of `TabularMDP`."""
     (states, actions), last = pairs_of(data), np.cumsum(data.episode_lengths) - 1
     n_states, n_actions = int(data.observation_space.n), int(data.action_space.n)

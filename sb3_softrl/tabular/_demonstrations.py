@@ -1,18 +1,17 @@
 """Checking demonstrations against an MDP, and counting their steps."""
 
 import warnings
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.tabular._checks import as_floats
-from sb3_softrl.tabular._counting import pairs_of
+from sb3_softrl.tabular._counting import is_dataset, pairs_of
 from sb3_softrl.tabular.mdp import TabularMDP
 
-Demonstrations = Dataset | Iterable[ArrayLike]
+# A Dataset, or episodes of (state, action) pairs.
+Demonstrations = Any
 
 
 def count_steps(
@@ -20,7 +19,7 @@ def count_steps(
 ) -> np.ndarray:
     """How often each pair was demonstrated: (S, A), or (T, S, A) with a horizon."""
     counts, moves = np.zeros((horizon or 1, *mdp.rewards.shape)), []
-    if isinstance(demonstrations, Dataset):
+    if is_dataset(demonstrations):
         demonstrations = np.split(
             np.stack(pairs_of(demonstrations), axis=1), np.cumsum(demonstrations.episode_lengths)[:-1]
         )
@@ -68,7 +67,7 @@ def _check_moves(mdp: TabularMDP, moves: np.ndarray) -> None:
 
 def with_masks(mdp: TabularMDP, log_prior: np.ndarray | None, demonstrations: Demonstrations) -> np.ndarray | None:
     """The prior, less the actions that a dataset's masks forbid. As in the learners, it is renormalised."""
-    if not isinstance(demonstrations, Dataset) or (masks := demonstrations.masks) is None:
+    if not is_dataset(demonstrations) or (masks := demonstrations.masks) is None:
         return log_prior
     states, allowed = pairs_of(demonstrations)[0], np.ones(mdp.rewards.shape, bool)
     if masks.shape[1] != mdp.n_actions or states.max() >= mdp.n_states:

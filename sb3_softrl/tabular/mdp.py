@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.tabular._chains import reachable
 from sb3_softrl.tabular._checks import SUM_TOLERANCE, as_floats, locate, normalized
 from sb3_softrl.tabular._counting import count_dynamics
@@ -106,7 +105,7 @@ class TabularMDP:
         return mdp
 
     @classmethod
-    def from_dataset(cls, dataset: Dataset) -> "TabularMDP":
+    def from_dataset(cls, dataset: Any) -> "TabularMDP":
         """Count the starts, the moves and the mean rewards of a dataset with Discrete observations and actions.
 
         A pair that was never seen stays in its state and earns the lowest logged reward; in a visited state that gives

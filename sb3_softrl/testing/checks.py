@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -15,13 +16,14 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_softrl.base import SoftOffPolicyAlgorithm, SoftOnPolicyAlgorithm
+from sb3_softrl.base import SoftOnPolicyAlgorithm
+from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.arguments import arguments_of, attribute_of
 from sb3_softrl.common.errors import LearningWarning
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import soft_value_iteration
-from sb3_softrl.testing.envs import VECTOR, Probe, small_mdp
+from sb3_softrl.testing.envs import VECTOR, Probe, Signals, WithInfo, small_mdp
 
 _IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 _SCALAR = spaces.Box(0, 1, (), np.float64)
@@ -45,8 +47,8 @@ _QUICK_REPLAY = {
     "target_update_interval": 12,
 }
 _CONVERGING_ROLLOUTS = {"learning_rate": "lin_0.05", "n_steps": 32, "batch_size": 128, "n_epochs": 2}
-_CONVERGING_REPLAY = {**_QUICK_REPLAY, "learning_rate": "lin_0.05", "gradient_steps": 1, "batch_size": 256}
-_OPTIMUM_STEPS, _OPTIMUM_TOLERANCE = 24_000, 0.05
+_CONVERGING_REPLAY = {**_QUICK_REPLAY, "learning_rate": "lin_0.5", "gradient_steps": 1, "batch_size": 256}
+_LEARNING_STEPS, _OPTIMUM_STEPS, _OPTIMUM_TOLERANCE = 800, 24_000, 0.05
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ class _Subject:
     def supported(self, candidates: list[Any]) -> list[Any]:
         return [space for space in candidates if isinstance(space, self.cls._action_spaces)]
 
+    def informing(self, env: gym.Env) -> gym.Env:
+        return WithInfo(env, self.cls.info_keys) if self.cls.info_keys else env
+
     def build(self, env: Any, policy: str = "MlpPolicy", defaults: dict[str, Any] | None = None, **fixed: Any) -> Any:
         """A tiny model that updates within 16 steps. Of the defaults, it gets those that its class takes."""
         # A large ε keeps Adam from magnifying the rounding errors of gradients that are nearly 0.
@@ -70,6 +75,7 @@ class _Subject:
         common |= {"buffer_size": 500, "seed": 0, "device": "cpu"}
         offered = common | (_QUICK_ROLLOUTS if self.is_on_policy else _QUICK_REPLAY) | (defaults or {})
         taken = {name: offered[name] for name in offered.keys() & arguments_of(self.cls)}
+        env = self.informing(env) if isinstance(env, gym.Env) else env
         return self.cls(policy, env, **{**taken, **self.arguments, **fixed})
 
 
@@ -164,9 +170,11 @@ class _Updates(BaseCallback):
 
 def _resuming(subject: _Subject, actions: Any) -> None:
     def normalized() -> VecNormalize:
-        return VecNormalize(make_vec_env(partial(Probe, actions), 2), norm_reward=False)
+        return VecNormalize(make_vec_env(lambda: subject.informing(Probe(actions)), 2), norm_reward=False)
 
-    bare = partial(Probe, actions, masked=isinstance(actions, spaces.Discrete))
+    def bare() -> gym.Env:
+        return subject.informing(Probe(actions, masked=isinstance(actions, spaces.Discrete)))
+
     cases: list[tuple[Callable[[], Any], str]] = [(bare, "auto"), (normalized, "autograd")]
     for make, engine in cases:
         build = partial(subject.build, defaults={"engine": engine, "temperature": 0.1})
@@ -201,12 +209,24 @@ def _guard(subject: _Subject, actions: Any) -> None:
             raise AssertionError(f"a NaN {what} did not stop the run")
 
 
+def _learning(subject: _Subject, actions: Any) -> None:
+    if subject.cls._reads_rewards:
+        defaults = {"learning_rate": 0.02, "policy_kwargs": {"net_arch": [32]}}
+        model = subject.build(env := Signals(actions), defaults=defaults).learn(_LEARNING_STEPS)
+        chosen = model.predict(np.eye(4, dtype=np.float32), deterministic=True)[0]
+        worst = min(env.reward(signal, action) for signal, action in enumerate(chosen))
+        complaint = (
+            f"after {_LEARNING_STEPS} steps on a one-step task, where the best action earns 1, it earns {worst:.2f}"
+        )
+        _require(worst > 0.6, f"{complaint} in one of four states. Is the sign of the loss right? A loss is minimised.")
+
+
 def _optimum(subject: _Subject, _: Any) -> None:
     mdp = small_mdp()
     objective: dict[str, Any] = {"gamma": 0.9, "temperature": 0.7}
     defaults = {"policy_kwargs": {"net_arch": []}, "buffer_size": _OPTIMUM_STEPS}
     defaults |= _CONVERGING_ROLLOUTS if subject.is_on_policy else _CONVERGING_REPLAY
-    model = subject.build(make_vec_env(lambda: TabularEnv(mdp), 8), defaults=defaults, **objective)
+    model = subject.build(make_vec_env(lambda: subject.informing(TabularEnv(mdp)), 8), defaults=defaults, **objective)
     found = model.learn(_OPTIMUM_STEPS, log_interval=None).action_probabilities(np.arange(4))
     exact = soft_value_iteration(mdp, **objective, prior=subject.arguments.get("prior")).policy[:4]
     complaint = (
@@ -225,6 +245,7 @@ _CHECKS: dict[str, Callable[[_Subject, Any], None]] = {
     "saving": _saving,
     "resuming": _resuming,
     "guard": _guard,
+    "learning": _learning,
 }
 
 
@@ -237,10 +258,10 @@ def check_algorithm(
     :param optimum: Also require the exact soft optimum of a small MDP with Discrete actions. A dict gives constructor
         arguments for that run alone, such as a learning rate.
     :param skip: Checks to leave out, of ``observations``, ``discrete_actions``, ``box_actions``, ``masks``, ``prior``,
-        ``engines``, ``saving``, ``resuming`` and ``guard``.
+        ``engines``, ``saving``, ``resuming``, ``guard`` and ``learning``.
     :param arguments: For the constructor. Give your own arguments values other than their defaults.
     """
-    if not (isinstance(cls, type) and issubclass(cls, SoftOnPolicyAlgorithm | SoftOffPolicyAlgorithm)):
+    if not (isinstance(cls, type) and issubclass(cls, SoftAlgorithm)):
         raise TypeError(f"cls must be a subclass of SoftOnPolicyAlgorithm or SoftOffPolicyAlgorithm, got {cls!r}")
     if unknown := set(skip) - _CHECKS.keys():
         raise ValueError(f"skip must list checks from {', '.join(_CHECKS)}, got {skip!r} with {min(unknown)!r}")

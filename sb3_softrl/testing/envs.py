@@ -1,5 +1,6 @@
 """The envs on which an algorithm is checked."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -60,6 +61,43 @@ class Probe(gym.Env):
         reward = np.nan if len(self.actions) == self._nan_at else np.tanh(choices.sum()) + self.np_random.normal()
         # Episodes end in both ways, and never together with a rollout.
         return self.observe(), float(reward), self._steps == 5 and reward > 0.5, self._steps == 7, {}
+
+
+class Signals(gym.Env):
+    """One step. Each of four signals has its own best action, which earns 1."""
+
+    observation_space = spaces.Box(0, 1, (4,))
+
+    def __init__(self, action_space: Any) -> None:
+        self.action_space = action_space
+
+    def reward(self, signal: int, action: Any) -> float:
+        """A choice is right or wrong. A Box action earns more the nearer it is to one of the bounds."""
+        space: Any = self.action_space
+        if not isinstance(space, spaces.Box):
+            return float(np.ravel(action - getattr(space, "start", 0))[0] == signal % 2)
+        share = float(np.mean((action - space.low) / (space.high - space.low)))
+        return share if signal % 2 else 1 - share
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._signal = int(self.np_random.integers(4))
+        return np.eye(4, dtype=np.float32)[self._signal], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return np.zeros(4, np.float32), self.reward(self._signal, action), True, False, {}
+
+
+class WithInfo(gym.Wrapper):
+    """Gives 0 under each of these keys of its info."""
+
+    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self._info = dict.fromkeys(keys, 0.0)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        *results, info = self.env.step(action)
+        return *results, info | self._info
 
 
 def small_mdp() -> TabularMDP:

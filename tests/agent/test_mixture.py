@@ -34,7 +34,7 @@ def test_samples_have_the_joint_distribution_of_that_density():
 
 
 def test_extreme_parameters_and_quantiles_stay_finite_and_in_the_box():
-    low, high = output_bounds(2, 3)
+    low, high = map(th.tensor, output_bounds(2, 3))
     generator = th.Generator().manual_seed(0)
     params = th.where(th.rand(200, *low.shape, generator=generator) < 0.5, low, high).requires_grad_()
     points = th.tensor([0, 1e-9, 0.5, 1 - 1e-7, 1])[th.randint(5, (200, 30, 4), generator=generator)]

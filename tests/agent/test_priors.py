@@ -45,7 +45,8 @@ def test_a_function_sees_raw_observations_under_a_normaliser_and_is_saved(name):
         return th.tensor(softmax(batch / 100, axis=1))
 
     env = VecNormalize(make_vec_env(lambda: Noise(spaces.Box(500, 900, (3,))), 2), norm_reward=False)
-    model = small(name, env, temperature=1e6 if name == "SoftDQN" else 1.0, prior=rule, learning_rate=0.0).learn(64)
+    temperature = 1e6 if name == "SoftDQN" else 1.0
+    model = small(name, env, temperature=temperature, prior=rule, learning_rate=0.0, autoscale=False).learn(64)
     if name == "SoftDQN":
         model.save(file := io.BytesIO())
         raw = observations(model)
@@ -83,7 +84,7 @@ def test_sb3s_models_are_priors(cls):
             expected = 0.95 * greedy + 0.05 * masks / masks.sum(axis=1, keepdims=True)
         else:
             expected = peer.policy.get_distribution(states).distribution.probs.numpy() * masks
-    small("SoftDQN", Doors(), temperature=1e6, prior=peer).learn(16).save(file := io.BytesIO())
+    small("SoftDQN", Doors(), temperature=1e6, prior=peer, autoscale=False).learn(16).save(file := io.BytesIO())
     found = load(file).action_probabilities(states.numpy(), masks)
     np.testing.assert_allclose(found, expected / expected.sum(axis=1, keepdims=True), atol=1e-5)
 

@@ -138,7 +138,7 @@ def test_a_prior_of_probabilities_is_uniform_over_the_box_parts():
     )
 
     def density(u):
-        return np.exp(model._prior.log_density(model._engine.family, None, None, np.array([[1, u]]))[0])
+        return np.exp(model.get_agent().prior.log_density(model.get_agent().family, None, None, np.array([[1, u]]))[0])
 
     assert integrate.quad(density, -20, 20)[0] == pytest.approx(0.75, rel=1e-5)
 

@@ -20,7 +20,7 @@ def test_set_up_as_ppo_it_makes_ppos_update(space, extra, engine, monkeypatch):
     shared = {"n_steps": 32, "batch_size": 12, "n_epochs": 4, "learning_rate": 0.01, "clip_range": 0.2, **extra}
     shared |= {"seed": 0, "device": "cpu"}
     peer = PPO("MlpPolicy", Noise(action_space=space), **shared)
-    ours = KLPPO("MlpPolicy", peer.env, kl_coef=0, kl_target=None, engine=engine.replace("numpy", "auto"), **shared)
+    ours = KLPPO("MlpPolicy", peer.env, kl_coef=0, kl_target=None, engine=engine, autoscale=False, **shared)
     ours.set_parameters(peer.get_parameters())
     ours.learn(0)
     orders = copy.deepcopy(ours._random.train)
@@ -35,6 +35,7 @@ def test_set_up_as_ppo_it_makes_ppos_update(space, extra, engine, monkeypatch):
 @pytest.mark.parametrize("truncates", [False, True])
 def test_the_rollout_holds_what_sb3_would_compute(truncates, engine):
     model, raw = small("KLPPO", Noise(length=5, truncates=truncates), gamma=0.9, engine=engine), []
+    model.learn(1008)  # Until the units have settled, measuring them changes what the networks compute.
 
     def step(callback):
         final = callback.locals["infos"][0].get("terminal_observation")

@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_softrl
 from sb3_softrl import Dataset
-from sb3_softrl.agent.lstm import Padding
+from sb3_softrl.agent.recurrent import Padding
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.algorithms.test_composite_spaces import MIXED, NESTED, Masked
 from tests.support import BOX, IMAGE, ON_POLICY, Each, Noise, log_rows, small, weights
@@ -140,7 +140,9 @@ def test_memory_runs_on_between_rollouts_and_a_time_limit_bootstraps_from_it(net
             finals.append(result[0])
             return result
 
-    model = remembering("KLPPO", Noting(length=7, truncates=True), network=network, n_steps=5, learning_rate=0.0)
+    model = remembering(
+        "KLPPO", Noting(length=7, truncates=True), network=network, n_steps=5, learning_rate=0.0, autoscale=False
+    )
     steps = []
     note = Each(end=lambda _: steps.append((model.last_rollout, copy.deepcopy(model.rollout_buffer))))
     note.softrl_passive = not watched
@@ -167,7 +169,9 @@ def test_the_gradient_goes_back_through_time_as_sb3_contribs_does(network):
 
     kwargs = {"net_arch": [], "lstm_hidden_size": 8, **network}
     settings = {"n_steps": 16, "n_epochs": 1, "learning_rate": 0.0, "max_grad_norm": 1e9, "seed": 0, "device": "cpu"}
-    model = Summed("MlpLstmPolicy", make_vec_env(lambda: Noise(length=5), 2), policy_kwargs=kwargs, **settings).learn(1)
+    model = Summed(
+        "MlpLstmPolicy", make_vec_env(lambda: Noise(length=5), 2), policy_kwargs=kwargs, autoscale=False, **settings
+    ).learn(1)
     rollout, parameters, total = model.last_rollout, list(model.policy.parameters()), 0
     for env in range(2):
         values, log_probs = replayed(

@@ -60,6 +60,7 @@ def test_the_mean_gradient_is_the_enumerated_one(baseline, returns, n_envs, engi
         returns=returns,
         n_critic_updates=0,
         engine=engine,
+        autoscale=False,
     )
     model.policy.action_net.weight.data[:] = th.tensor([[0.3, -0.4], [-0.2, 0.5]])
     model.policy.value_net.weight.data[:] = th.tensor([[3.0, -2.0]])
@@ -71,7 +72,7 @@ def test_the_mean_gradient_is_the_enumerated_one(baseline, returns, n_envs, engi
 
     mean, mass, scripts = 0, 0, []
     model.learn(0, log_interval=None)
-    model._engine.act = lambda *_: np.array([next(script, 1) for script in scripts])
+    model._engine.sampler = lambda *_: lambda *_: np.array([next(script, 1) for script in scripts])
     # The envs are interchangeable, so one order stands for all orders of the same runs.
     for chosen in itertools.combinations_with_replacement(range(len(runs)), n_envs):
         batch = [runs[index] for index in chosen]

@@ -53,7 +53,7 @@ def test_munchausen_learns_the_soft_optimum_at_the_same_temperature(prior, n_ste
     scaled = random_mdp(0, scale=0.1)
     plan = soft_value_iteration(scaled, gamma=0.9, temperature=0.05, prior=prior)
     assert plan.advantage[:4].min() / (1 - 0.6) > -1  # so the clip is inactive
-    arguments = {"temperature": 0.05, "learning_rate": "lin_0.01", "prior": prior, "n_steps": n_steps}
+    arguments = {"temperature": 0.05, "learning_rate": "lin_0.2", "prior": prior, "n_steps": n_steps}
     model = fitted(lambda: TabularEnv(scaled), munchausen=0.6, **arguments)
     np.testing.assert_allclose(model.action_probabilities(STATES), plan.policy[:4], atol=0.03)
     gaps = model.q_values(STATES) - model.soft_value(STATES)[:, None]

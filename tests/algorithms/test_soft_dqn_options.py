@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, evaluate_offline
 from sb3_softrl.agent import q_actions
 from sb3_softrl.data.priorities import Priorities
-from sb3_softrl.data.replay import sample
+from sb3_softrl.data.replay import read
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.support import BOX, Noise, observations, small, weights
 
@@ -252,7 +252,7 @@ def test_steps_are_drawn_by_priority_and_weighted_back():
     counts = np.bincount(rows, minlength=2100)
     assert ((counts - 2e5 * expected) ** 2 / (2e5 * expected)).sum() == pytest.approx(2100, abs=4 * np.sqrt(4200))
     np.testing.assert_allclose(shares, (2100 * expected[rows]) ** -0.5, rtol=1e-5)
-    assert sample(buffer, 5, 1, 0.9, None, rng, rows[:5]).indices.tolist() == rows[:5].tolist()
+    assert read(buffer, rows[:5], 1, 0.9, None).indices.tolist() == rows[:5].tolist()
 
 
 @pytest.mark.parametrize(("before", "more"), [(4, 3), (8, 2), (8, 5), (13, 9), (4, 10)])

@@ -62,7 +62,8 @@ def test_it_converges_to_the_optimum_under_a_prior(name, kind):
     mdp, table = random_mdp(1), np.random.default_rng(0).dirichlet([3, 3, 3], 5)
     exact = {"uniform": "uniform", "vector": [0.8, 0.0, 0.2], "model": table}[kind]
     prior = reference_model(table) if kind == "model" else exact
-    model = tabular(name, lambda: TabularEnv(mdp), 24_000, gamma=0.9, temperature=0.7, prior=prior)
+    steps = 72_000 if name == "REINFORCE" else 24_000  # Whole returns are noisier.
+    model = tabular(name, lambda: TabularEnv(mdp), steps, gamma=0.9, temperature=0.7, prior=prior)
     plan = soft_value_iteration(mdp, gamma=0.9, temperature=0.7, prior=exact)
     np.testing.assert_allclose(model.action_probabilities(np.arange(4)), plan.policy[:4], atol=0.05)
     if kind == "vector":

@@ -15,7 +15,7 @@ def test_at_temperature_zero_it_makes_a2cs_update(space, use_rms_prop):
     shared = {"n_steps": 12, "learning_rate": 0.001, "ent_coef": 0.1, "use_rms_prop": use_rms_prop, "device": "cpu"}
     shared |= {"max_grad_norm": 0.5, "seed": 0}
     peer = A2C("MlpPolicy", Noise(action_space=space), **shared)
-    ours = SoftPG("MlpPolicy", peer.env, temperature=0, **shared).learn(0)
+    ours = SoftPG("MlpPolicy", peer.env, temperature=0, autoscale=False, **shared).learn(0)
     ours.set_parameters(peer.get_parameters())
     before = weights(peer)
 

@@ -15,7 +15,6 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_softrl import SoftQL
-from sb3_softrl.agent.particles import draw
 from sb3_softrl.envs import FourGoals
 from tests.support import BOX, IMAGE, Bandit, Each, Noise, env_for, log_rows, observations, small, weights
 
@@ -91,8 +90,8 @@ def test_the_value_of_a_trained_network_matches_numerical_integration(dimensions
 
 @pytest.mark.parametrize("dimensions", [1, 2])
 def test_the_integral_behind_the_targets_is_unbiased_with_few_particles(dimensions):
-    policy = with_known_q(two_peaks, dimensions).policy
-    particles = draw(policy, th.zeros(20_000, 1), 5, np.random.default_rng(0), target=True)
+    agent = with_known_q(two_peaks, dimensions).get_agent()
+    particles = agent.draw(np.zeros((20_000, 1), np.float32), 5, np.random.default_rng(0), target=True)
     estimates = np.exp(particles.value(0.5) / 0.5)
     error = estimates.std() / np.sqrt(len(estimates))
     assert error < 0.01 * estimates.mean()
@@ -185,7 +184,9 @@ def test_q_converges_to_the_soft_fixed_point_and_bootstraps_only_at_a_time_limit
     """With r = a and γ = 1/2, V = τ·log(2τ·sinh(1/τ)) in the bandit, and twice that if it never ends."""
     env = env_class(spaces.Box(0, 4, (1,)), lambda action: action[0] / 2 - 1)
     arguments = {"gamma": 0.5, "tau": 0.2, "learning_starts": 200, "n_particles": 16, "temperature": 1.0}
-    model = small("SoftQL", env, policy_kwargs={"net_arch": [], "n_critics": 1}, learning_rate=0.03, **arguments)
+    model = small(
+        "SoftQL", env, policy_kwargs={"net_arch": [], "n_critics": 1}, learning_rate=0.03, autoscale=False, **arguments
+    )
     model.learn(200).train(250, 64)
     value = horizon * np.log(2 * np.sinh(1))
     assert model.soft_value(STATE) == pytest.approx(value, abs=0.02)
@@ -333,7 +334,7 @@ def test_hindsight_replay_feeds_relabelled_goals_to_the_critics():
 def test_training_sees_normalised_observations():
     space = spaces.Box(999, 1001, (3,))
     env = VecNormalize(make_vec_env(lambda: env_for("SoftQL", observation_space=space), 2), norm_reward=False)
-    model, largest = small("SoftQL", env), []
+    model, largest = small("SoftQL", env, autoscale=False), []
     for critic in (model.policy.critic, model.policy.critic_target):
         critic.features_extractor.register_forward_hook(lambda _, __, output: largest.append(output.abs().max()))
     model.learn(32)
@@ -461,7 +462,6 @@ def test_huge_rewards_warn_and_a_batch_of_one_stays_finite():
     [
         ({"ent_coef": "auto"}, "ent_coef, got 'auto'.*temperature="),
         ({"ent_coef": 0.2}, "ent_coef, got 0.2.*temperature="),
-        ({"engine": "numpy"}, "engine='numpy' cannot be used: .*mixture"),
         ({"engine": "jax"}, "engine.*'jax'"),
         ({"n_particles": 1}, "n_particles.*at least 2, got 1"),
         ({"n_particles": 2.5}, "n_particles.*2.5"),

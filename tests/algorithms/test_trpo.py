@@ -91,7 +91,8 @@ def test_the_step_is_the_natural_gradient_scaled_to_the_bound(engine):
     """For a Gaussian bandit F is diagonal: 1/σ² for the mean and 2 for log σ."""
     env = Noise(spaces.Box(0, 0, (1,)), spaces.Box(-9, 9, (2,)))
     policy_kwargs = {"net_arch": [], "log_std_init": -1.0}
-    model = small("TRPO", env, engine=engine, policy_kwargs=policy_kwargs, cg_damping=0, target_kl=1e-4).learn(16)
+    settings = {"cg_damping": 0, "target_kl": 1e-4, "autoscale": False}
+    model = small("TRPO", env, engine=engine, policy_kwargs=policy_kwargs, **settings).learn(16)
     z, advantages = model.rollout_buffer.actions[:, 0] * np.e, model.rollout_buffer.advantages
     gradient = ((advantages - advantages.mean()) * np.hstack([z * np.e, z**2 - 1])).mean(axis=0)
     direction = gradient / [np.e**2, np.e**2, 2, 2]

@@ -6,20 +6,17 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_softrl
 from sb3_softrl import KLPPO, TRPO, SoftDQN
+from sb3_softrl.agent.statistics import Moments, RewardMoments
 from sb3_softrl.base import SoftOnPolicyAlgorithm
-from sb3_softrl.data.statistics import Statistics, Steps
-from sb3_softrl.engines.coordinates import Coordinates, Units
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import soft_value_iteration
-from tests.support import DISCRETE, Bandit, Each, Noise, env_for, on_every_engine, random_mdp, small, weights
+from tests.support import DISCRETE, Bandit, Each, Noise, env_for, on_every_engine, outputs, random_mdp, small, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore::sb3_softrl.LearningWarning", "ignore:No update has been made")
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_softrl.LearningWarning")
 
 FAR = spaces.Box(np.float32([-3e3, 0, 500]), np.float32([1e3, 1e-3, 501]))
 # Long enough to measure the units, and then to make a few updates.
@@ -54,35 +51,68 @@ class InUnits(gym.Wrapper):
         return self.convert(observation), reward * self.scale, *rest
 
 
-def test_a_step_is_adams_on_the_standardised_layer():
-    th.manual_seed(0)
-    centre, scale, gain, shift = np.array([40.0, -3]), np.array([8.0, 0.1]), np.array([50.0]), np.array([-700.0])
-    raw, standard = th.nn.Linear(2, 1), th.nn.Linear(2, 1)
-    with th.no_grad():
-        raw.weight.copy_(standard.weight * th.tensor(gain[:, None] / scale))
-        raw.bias.copy_(standard.bias * 50 - 700 - raw.weight @ th.tensor(centre).float())
-    norms = {one: [0.0, 0.0] for one in raw.parameters()}
-    coordinates = Coordinates({raw: Units(centre, gain[:, None] / scale, gain, shift)}, norms)
-    z = th.randn(16, 2)
-    x, y = z * th.tensor(scale).float() + th.tensor(centre).float(), 100 * z[:, :1] - 650
-    optimizers = [th.optim.Adam(layer.parameters(), 0.05) for layer in (raw, standard)]
-    (raw(x) - y).square().mean().backward()
-    (50 * standard(z) - 700 - y).square().mean().backward()
-    expected = [one.grad / one.grad.norm() / 2**0.5 for one in standard.parameters()]
-    coordinates.stepper({one: one.grad.numpy() for one in raw.parameters()}).take(optimizers[0].step)
-    optimizers[1].step()
-    th.testing.assert_close([one.grad for one in raw.parameters()], expected, rtol=1e-3, atol=1e-4)
-    th.testing.assert_close(raw(x), 50 * standard(z) - 700, rtol=1e-5, atol=1e-2)
+def test_a_balanced_step_is_that_of_the_standardised_layer(engine):
+    """With no hidden layer, Q = shift + scale·(W·z + b) for the standardised z."""
+    kwargs = {"net_arch": [], "optimizer_kwargs": {"eps": 0.1}}
+    model = brief("SoftDQN", Noise(FAR, scale=1e3), policy_kwargs=kwargs, learning_starts=1000, engine=engine).learn(
+        1000
+    )
+    model._begin_update()
+    states, layer = model.replay_buffer.observations[:1000, 0].astype(float), model.q_net.q_net[0]
+    z, frame = th.tensor((states - states.mean(axis=0)) / states.std(axis=0))[:64], model.get_agent().normalizer.frame
+    own = [one.detach().double().requires_grad_() for one in layer.parameters()]
+    q = frame.value_shift + frame.value_scale * (z @ own[0].T + own[1])
+    np.testing.assert_allclose(model.q_values(states[:64]), q.detach(), rtol=1e-3, atol=0.1)
+    (q[:, 0] - 500).square().mean().backward()
+    model._engine.regress("q", states[:64], np.full(64, 500, np.float32), 64, picks=np.zeros(64, int))
+    for found, before in zip(layer.parameters(), own, strict=True):
+        gradient = before.grad / before.grad.norm() / 2**0.5
+        np.testing.assert_allclose(
+            found.detach(), (before - 0.01 * gradient / (gradient.abs() + 0.1)).detach(), atol=1e-5
+        )
 
 
-def test_statistics_merge_to_those_of_all_the_steps():
-    rng, statistics = np.random.default_rng(0), Statistics()
-    features, rewards = rng.normal(1e6, 30, (60, 2)), rng.normal(-4, 2, 60)
+def test_moments_merge_to_those_of_all_the_steps():
+    rng, features, rewards = np.random.default_rng(0), Moments(), RewardMoments()
+    seen, earned = rng.normal(1e9, 30, (60, 2)), rng.normal(-4, 2, 60)
     for rows in np.split(np.arange(60), [1, 20]):
-        statistics.add(features[rows], Steps(None, rewards[rows], rows % 10 == 0))
-    np.testing.assert_allclose([statistics.centres, statistics.spreads], [features.mean(axis=0), features.std(axis=0)])
-    assert (statistics.reward_mean, statistics.reward_deviation) == pytest.approx((rewards.mean(), rewards.std()))
-    assert statistics.horizon(0.9) == pytest.approx(sum((0.9 * 0.9) ** t for t in range(500)))
+        features.add(seen[rows])
+        rewards.add_steps(earned[rows], rows % 10 == 0)
+    np.testing.assert_allclose([features.mean, features.spreads], [seen.mean(axis=0), seen.std(axis=0)])
+    assert (rewards.mean[0], rewards.variance[0]) == pytest.approx((earned.mean(), earned.var()))
+    assert rewards.horizon(0.9) == pytest.approx(sum((0.9 * 0.9) ** t for t in range(500)))
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", "SoftQL"])
+def test_once_the_units_have_settled_measuring_changes_nothing_that_the_networks_compute(name, engine):
+    env = InUnits(env_for(name), [64, 0.1, 1], [900, 0, -30], 50.0)
+    model = brief(name, env, engine=engine).learn(1600)
+    states, frame = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3))), model.get_agent().normalizer.frame
+    before, model.learning_rate = outputs(model, states), 0.0
+    env.factors, env.offsets, env.scale = 2 * env.factors, env.offsets + env.factors, 500.0
+    model.tau = 0.0
+    model.learn(2100, reset_num_timesteps=False)
+    assert model.get_agent().normalizer.frame.value_scale > 3 * frame.value_scale
+    np.testing.assert_allclose(outputs(model, states), before, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+def test_a_timestamp_is_learned_from_like_the_seconds_since_its_start(name, engine):
+    def agent(start):
+        space = spaces.Box(start, start + 60, (2,), np.float64)
+        model = small(
+            name, Noise(space), engine=engine, policy_kwargs={"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}}
+        )
+        model.learn(64).save(file := io.BytesIO())
+        states, twin = start + np.linspace([0, 60], [60, 10], 9), small(name, Noise(space))
+        twin.set_parameters(model.get_parameters())
+        found = [one.action_probabilities(states) for one in (model, sb3_softrl.load(file), twin)]
+        np.testing.assert_allclose(found[1:], [found[0]] * 2, atol=1e-5)
+        assert (model.as_module()(th.tensor(states)).numpy() == found[0].argmax(axis=1)).all()
+        return found[0]
+
+    assert np.ptp(agent(0.0), axis=0).max() > 0.005
+    np.testing.assert_allclose(agent(1.7e9), agent(0.0), atol=1e-3)
 
 
 @on_every_engine
@@ -91,12 +121,10 @@ def test_the_same_env_in_other_units_gives_the_same_agent(name, engine):
     for factors, offsets, scale in [([64, 2**-10, 1], [900, 0, -30], 2**13), ([2**-9, 4096, 32], [0, -5e3, 7], 2**-13)]:
         env = InUnits(env_for(name), factors, offsets, scale)
         model = brief(name, env, engine=engine, temperature=0.2 * scale, learning_rate=3e-3)
-        n_steps = model.n_steps
-        model.n_steps = n_steps if name in ("SoftDQN", "SoftQL") else 1000  # No update comes before the measuring.
-        model.learn(1000).n_steps = n_steps
+        model.learn(1000)
         states = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3)))
 
-        def outputs(model=model, states=states, scale=scale):
+        def computed(model=model, states=states, scale=scale):
             if name == "SoftQL":
                 return model.q_values(states, np.full((20, 2), 0.5)) / scale
             if name == "SoftDQN":
@@ -105,9 +133,9 @@ def test_the_same_env_in_other_units_gives_the_same_agent(name, engine):
             return np.hstack([model.action_probabilities(states), values / 10])
 
         model.learn(50, reset_num_timesteps=False)
-        before = outputs()
+        before = computed()
         model.learn(200, reset_num_timesteps=False)
-        results.append((outputs(), outputs() - before))
+        results.append((computed(), computed() - before))
     assert np.abs(results[0][1]).max() > 1e-3
     np.testing.assert_allclose(results[0][0], results[1][0], atol=0.1 * np.abs(results[0][1]).max())
 
@@ -124,25 +152,6 @@ def test_the_optimum_and_the_values_are_those_of_the_envs_own_units(name, scale)
     values = model.soft_value(states) if name == "SoftDQN" else model.policy.predict_values(th.tensor(states)).detach()
     np.testing.assert_allclose(model.action_probabilities(states), exact.policy[:4], atol=0.06)
     np.testing.assert_allclose(np.ravel(values) / scale, exact.v[:4], atol=0.1)
-
-
-@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", *(pytest.param(one, marks=SLOW) for one in OTHERS)])
-@pytest.mark.parametrize("case", ["in range", "VecNormalize"])
-def test_training_is_unchanged(name, case):
-    def train(autoscale):
-        env = env_for(name)
-        if case == "VecNormalize":
-            env = VecNormalize(make_vec_env(lambda: env_for(name, observation_space=FAR, scale=1e4)))
-        return weights(brief(name, env, autoscale=autoscale, temperature=0.0).learn(1200))
-
-    np.testing.assert_array_equal(train(True), train(False))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "Taxi-v4"])
-def test_the_classic_envs_are_in_range(env_id):
-    both = [KLPPO("MlpPolicy", env_id, seed=0, autoscale=flag).learn(8000) for flag in (True, False)]
-    np.testing.assert_array_equal(*map(weights, both))
 
 
 @pytest.mark.parametrize("name", DISCRETE)
@@ -263,33 +272,57 @@ def test_an_extractor_that_rescales_its_features_is_left_alone():
             return observations / 1000
 
     kwargs = {"policy_kwargs": {"features_extractor_class": Own}}
-    both = [brief("KLPPO", Noise(FAR), autoscale=flag, **kwargs).learn(1250) for flag in (True, False)]
-    np.testing.assert_array_equal(*map(weights, both))
+    assert not brief("KLPPO", Noise(FAR), **kwargs).learn(250).get_agent().normalizer.reads_features
+
+
+@pytest.mark.parametrize("other_use", [lambda x: (x[:, :1] > -1000).float(), lambda x: x[:, :1].clamp(-5, 5)])
+def test_features_that_an_extractor_also_uses_in_another_way_reach_it_as_they_are(other_use):
+    class Own(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+
+        def forward(self, observations):
+            self.seen = observations
+            return th.cat([observations, other_use(observations)], dim=1)
+
+    model = brief("KLPPO", Noise(FAR), policy_kwargs={"features_extractor_class": Own}).learn(250)
+    model.predict(FAR.high)
+    np.testing.assert_array_equal(model.policy.features_extractor.seen[0], FAR.high)
+
+
+def test_a_frozen_layer_keeps_its_very_weights():
+    model = brief("KLPPO", Noise(FAR))
+    layer = model.policy.mlp_extractor.policy_net[0].requires_grad_(False)
+    inputs = th.tensor(FAR.high[None])
+    before = layer.weight.clone(), layer(inputs)
+    model.learn(3500)
+    th.testing.assert_close((layer.weight, layer(inputs)), before, rtol=0, atol=0)
+
+
+def test_weights_that_were_trained_by_hand_before_learning_are_not_redrawn():
+    model, states = brief("KLPPO", Noise(FAR), learning_rate=0.0), np.float32([FAR.low, FAR.high])
+    model.policy.action_net.weight.data *= 100
+    before = model.action_probabilities(states)
+    np.testing.assert_allclose(model.learn(500).action_probabilities(states), before, atol=1e-3)
 
 
 def test_a_gaussian_starts_over_the_whole_of_a_far_box_and_finds_its_best_point():
-    env = Bandit(spaces.Box(np.float32([100, -1e9]), np.float32([500, 1e9])), lambda a: -(((a[0] - 420) / 100) ** 2))
+    env = Bandit(spaces.Box(np.float32([100, -1e30]), np.float32([500, 1e30])), lambda a: -(((a[0] - 420) / 100) ** 2))
     model = KLPPO("MlpPolicy", env, 3e-3, n_steps=500, batch_size=125, kl_target=0.1, seed=0)
     start = model.action_distribution(np.zeros(1))
     np.testing.assert_allclose([start.mean, start.stddev], [[300, 0], [200, 1]], rtol=1e-5)
     assert model.learn(6000).predict(np.zeros(1), deterministic=True)[0][0] == pytest.approx(420, abs=25)
 
 
-def test_an_interrupted_step_leaves_the_weights_in_their_units(monkeypatch):
-    """The fast engine's step is one compiled call, which nothing interrupts."""
-    model = brief("KLPPO", Noise(FAR, scale=1e3), engine="autograd").learn(1250)
-    before = weights(model)
+@pytest.mark.parametrize("high", [0.01, 40, 1e6])
+def test_an_action_range_of_any_width_is_learned_alike(high):
+    def share(high):
+        env = Bandit(spaces.Box(0, high, (1,)), lambda action: -abs(action[0] / high - 0.7))
+        return (
+            small("KLPPO", env, n_steps=64, batch_size=64).learn(640).predict(np.zeros(1), deterministic=True)[0] / high
+        )
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Units, "to_raw", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        model.learn(250)
-    states = th.tensor(np.float32([FAR.low, FAR.high]))
-    after = model.policy.predict_values(states).detach()
-    th.nn.utils.vector_to_parameters(th.tensor(before), model.policy.parameters())
-    th.testing.assert_close(after, model.policy.predict_values(states).detach(), rtol=0.2, atol=0)
+    assert share(high) == pytest.approx(share(1.0), abs=0.01) and abs(share(high) - 0.7) < 0.1
 
 
 def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
@@ -303,8 +336,3 @@ def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
 
     assert policy(100)[2] > 0.4
     np.testing.assert_allclose(policy(100), policy(-3000), atol=0.01)
-
-
-def test_a_run_that_ends_before_its_first_update_says_so():
-    with pytest.warns(UserWarning, match="No update has been made"):
-        brief("KLPPO", Noise(FAR), n_steps=1000).learn(1000)

@@ -36,6 +36,13 @@ def test_our_classes_pass(name):
     check_algorithm(getattr(sb3_softrl, name), optimum=_OPTIMUM[name], gamma=0.9, **quicker)
 
 
+def test_a_loss_with_its_sign_flipped_fails():
+    for cls in (AWR, ConservativeQ):
+        flipped = type("Flipped", (cls,), {"loss": lambda self, *args, cls=cls: -cls.loss(self, *args)})
+        with pytest.raises(AssertionError, match="fails the check 'learning'"):
+            check_algorithm(flipped, skip=_CHECKS.keys() - {"learning"})
+
+
 def test_the_examples_pass():
     check_algorithm(AWR, beta=2.0, vf_coef=0.25)
     check_algorithm(ConservativeQ, alpha=0.5, optimum={"alpha": 0.0})

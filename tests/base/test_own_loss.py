@@ -58,6 +58,7 @@ def test_now_describes_the_policy_that_predict_uses(kind, engine):
 
     arguments = {"temperature": 0.1 * (kind != "Box"), "engine": engine.replace("numpy", "auto")}
     first, model = (on_policy(loss, env, n_epochs=3, batch_size=None, **arguments) for _ in range(2))
+    model.set_parameters({**model.get_parameters(), "policy": dict(first.policy.state_dict())})  # They are not redrawn.
     model.learn(16)
     assert len(seen) == 3 and model.logger.name_to_value["train/kl"] > 1e-4
 

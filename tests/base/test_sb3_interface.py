@@ -104,8 +104,8 @@ def test_a_policys_own_forward_and_evaluate_actions_are_used(name):
             return super().predict_values(-observations)
 
     negated = gym.wrappers.TransformObservation(Noise(), np.negative, BOX)
-    expected = weights(small(name, negated, engine="autograd").learn(32))
-    np.testing.assert_allclose(weights(small(name, Noise(), Negated).learn(32)), expected, atol=2e-3)
+    expected = weights(small(name, negated, engine="autograd", autoscale=False).learn(32))
+    np.testing.assert_allclose(weights(small(name, Noise(), Negated, autoscale=False).learn(32)), expected, atol=2e-3)
 
 
 def test_a_forward_that_picks_its_own_actions_is_refused():
@@ -192,13 +192,13 @@ def test_a_custom_buffer_is_used(name, engine):
             super().add(*args)
 
     class Replay(ReplayBuffer):
-        def sample(self, *args, **kwargs):
-            calls.append("sample")
-            return super().sample(*args, **kwargs)
+        def sample(self, batch_size, env=None):
+            calls.append(f"sample {batch_size}")
+            return super().sample(batch_size, env)
 
     custom = {"replay_buffer_class": Replay} if name == "SoftDQN" else {"rollout_buffer_class": Rollouts}
     assert_trains(small(name, engine=engine, **custom))
-    assert calls == (["sample"] * 12 if name == "SoftDQN" else ["add"] * 32)
+    assert calls.count("sample 8") == 12 if name == "SoftDQN" else calls == ["add"] * 32
 
 
 @on_every_engine

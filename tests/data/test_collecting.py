@@ -1,20 +1,24 @@
-"""The direct loop against the general one, which a wrapper that does nothing brings back."""
+"""Stepping the envs directly against stepping their VecEnv, which a subclass that changes nothing brings back."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecCheckNan
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from tests.support import BOX, Each, Noise, small, weights
+
+
+class OwnVecEnv(DummyVecEnv):
+    def __init__(self, envs):
+        super().__init__([lambda env=env: env for env in envs])
 
 
 def both(n_envs, **kwargs):
     def envs():
         return make_vec_env(lambda: Noise(length=5, **kwargs), n_envs, seed=0)
 
-    models = [small("KLPPO", env, temperature=0.1, autoscale=False) for env in (envs(), VecCheckNan(envs()))]
-    assert [model._stepper_for(model.env).is_plain for model in models] == [True, False]
+    models = [small("KLPPO", env, temperature=0.1) for env in (envs(), OwnVecEnv(envs().envs))]
     return models
 
 
@@ -24,7 +28,7 @@ def both(n_envs, **kwargs):
     ("observation_space", "action_space"),
     [(BOX, spaces.Discrete(3, start=2)), (spaces.Discrete(4), BOX), (spaces.Box(0, 1, (5, 8)), spaces.MultiBinary(2))],
 )
-def test_the_two_loops_train_alike(n_envs, truncates, observation_space, action_space):
+def test_the_two_ways_train_alike(n_envs, truncates, observation_space, action_space):
     direct, general = both(n_envs, truncates=truncates, observation_space=observation_space, action_space=action_space)
     for model in (direct, general):
         model.learn(100)

@@ -103,6 +103,7 @@ class Corner(gym.Env):
 def corner_q(env, engine):
     """Q(0, ·) after training. State 1 is never acted in, so its values stay at 2 and 10."""
     model = small("SoftDQN", env, engine=engine, gamma=0.5, temperature=0.1, policy_kwargs={"net_arch": []})
+    model.autoscale = False
     for network in (model.q_net, model.q_net_target):
         network.q_net[0].weight.data[:] = network.q_net[0].weight.new_tensor([[0, 2], [0, 10]])
         network.q_net[0].bias.data[:] = 0
@@ -180,6 +181,7 @@ def test_action_masks_must_be_a_method():
 def test_logged_steps_can_be_added_with_masks_or_without_before_and_after_learning(engine):
     """Q_target(1, ·) = (2, 10), so each step's target shows whether its next mask was kept."""
     model = small("SoftDQN", Corner(), engine=engine, gamma=0.5, temperature=0, learning_rate=0.0, buffer_size=2)
+    model.autoscale = False
     step = np.array([0]), np.array([1]), np.array([1]), np.ones(1), np.zeros(1), [{}]
 
     def loss(**masks):

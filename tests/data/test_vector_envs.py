@@ -7,8 +7,10 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as vector_wrappers
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
 from sb3_softrl import KLPPO, SoftDQN
 from sb3_softrl.base import SoftOffPolicyAlgorithm, SoftOnPolicyAlgorithm
@@ -114,4 +116,58 @@ def test_a_natively_vectorised_cartpole_is_learned(source):
     assert all(one["r"] == one["l"] for one in model.ep_info_buffer)
     assert np.mean([one["r"] for one in model.ep_info_buffer][-20:]) > 100
     buffer = SoftDQN("MlpPolicy", env, buffer_size=2000).learn(1000).replay_buffer
-    np.testing.assert_array_equal(buffer.timeouts[1:60] == 1, buffer.dones[:59] == 1)
+    assert buffer.dones.any() and (buffer.sample(5000).rewards == 1).all()  # A step that only resets pays 0.
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_no_step_that_only_resets_is_counted_in_subprocesses(shared_memory):
+    env = AsyncVectorEnv([Count] * 2, shared_memory=shared_memory, context="fork")
+    model = small("SoftDQN", env, train_freq=3).learn(6).learn(48)  # The first call stops at an episode's end.
+    env.close()
+    assert {one["l"] for one in model.ep_info_buffer} == {3}
+    assert (model.replay_buffer.rewards[: model.replay_buffer.size()] == 1).all()
+
+
+class ReusesItsArray(Count):
+    def __init__(self):
+        self.array = np.zeros(1, np.float32)
+
+    def reset(self, **kwargs):
+        self.array[:], info = super().reset()
+        return self.array, info
+
+    def step(self, action):
+        self.array[:], *rest = super().step(action)
+        return self.array, *rest
+
+
+@pytest.mark.parametrize(
+    "vectorize",
+    [
+        partial(SyncVectorEnv, autoreset_mode=AutoresetMode.SAME_STEP),
+        DummyVecEnv,
+        lambda makers: VecCheckNan(DummyVecEnv(makers)),
+    ],
+)
+def test_a_final_observation_survives_an_env_that_reuses_its_array(vectorize):
+    buffer = small("SoftDQN", vectorize([ReusesItsArray] * 2)).learn(24).replay_buffer
+    np.testing.assert_array_equal(buffer.next_observations[:12], buffer.observations[:12] + 1)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_logs_hold_the_returns_that_a_wrapper_recorded_below_a_scaling(as_list):
+    env = vector_wrappers.RecordEpisodeStatistics(SyncVectorEnv([Count] * 2))
+    env = vector_wrappers.TransformReward(env, lambda reward: reward / 100)
+    model = small("KLPPO", vector_wrappers.DictInfoToList(env) if as_list else env).learn(32)
+    assert {(one["r"], one["l"]) for one in model.ep_info_buffer} == {(3, 3)}
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+def test_a_scalar_box_trains_as_it_does_in_a_vec_env(name):
+    make = partial(Noise, spaces.Box(0, 1, ()), truncates=True)
+    envs = SyncVectorEnv([make] * 2), make_vec_env(make, 2)
+    np.testing.assert_array_equal(*(weights(small(name, env).learn(64)) for env in envs))
+
+
+def test_an_id_is_made_without_rendering():
+    assert small("KLPPO", "CartPole-v1").get_env().render_mode is None

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from tests.storage.test_safe_loading import OwnPolicy
-from tests.support import BOX, DISCRETE, IMAGE, Each, Noise, observations, small, weights
+from tests.support import ALL, BOX, IMAGE, Each, Noise, observations, small, weights
 
 either = pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
 
@@ -38,6 +38,13 @@ def replace_parameter(model):
     group["params"] = [layer.bias if parameter is old else parameter for parameter in group["params"]]
 
 
+def transpose_square(model):
+    [layer] = [one for one in model.policy.modules() if isinstance(one, th.nn.Linear) and one.weight.shape == (8, 8)][
+        :1
+    ]
+    layer.weight.data = layer.weight.data.t()
+
+
 def split_groups(model):
     optimizer = model.policy.optimizer
     optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop(0)], "weight_decay": 5.0})
@@ -53,6 +60,7 @@ MEDDLING = {
     "load_from_vector": (lambda model: model.policy.load_from_vector(weights(model) / 2), "numpy"),
     "double and float": (through_double, "numpy"),
     "write in place": (lambda model: first_layer(model).weight.data.mul_(-1), "numpy"),
+    "transpose": (transpose_square, "numpy"),
     "deep copy of the policy": (lambda model: setattr(model, "policy", copy.deepcopy(model.policy)), "numpy"),
     "new Adam": (lambda model: replace_optimizer(model, th.optim.Adam), "numpy"),
     "cleared Adam": (lambda model: model.policy.optimizer.state.clear(), "numpy"),
@@ -80,7 +88,7 @@ def test_a_callbacks_meddling_is_honoured(name, what):
             if callback.num_timesteps == 21:
                 meddle(callback.model)
 
-        return small(name, engine=engine).learn(48, Each(step))
+        return small(name, engine=engine, policy_kwargs={"net_arch": [8, 8]}).learn(48, Each(step))
 
     model, reference = run("auto"), run("autograd")
     assert model.engine_name == engine_after
@@ -89,7 +97,7 @@ def test_a_callbacks_meddling_is_honoured(name, what):
 
 @either
 def test_predict_sees_new_weights(name):
-    model, other = small(name).learn(16), small(name, seed=1, engine="autograd").learn(16)
+    model, other = (small(name, autoscale=False, **own).learn(16) for own in ({}, {"seed": 1, "engine": "autograd"}))
     model.policy.load_from_vector(weights(other))
     batch = observations(model)
     np.testing.assert_allclose(model.action_probabilities(batch), other.action_probabilities(batch), atol=1e-6)
@@ -135,16 +143,16 @@ def test_a_graph_from_before_an_update_is_not_silently_stale(name):
 
 
 def test_adams_moments_never_become_denormal():
-    model = small("SoftDQN", train_freq=16, gradient_steps=4).learn(16)
+    model = small("SoftDQN", train_freq=16, gradient_steps=4, autoscale=False).learn(16)
     engine, state = model._engine, model.policy.optimizer.state[first_layer(model).weight]
     assert state["exp_avg"].any()
     for _ in range(1200):  # Inputs of 0 give the first layer no gradient.
-        engine.regress(np.zeros((1, 3), np.float32), np.zeros(1, int), np.ones(1, np.float32), None, np.inf, 1)
+        engine.regress("q", np.zeros((1, 3), np.float32), np.ones(1, np.float32), 1)
         moments = state["exp_avg"].abs()
         assert ((moments == 0) | (moments >= np.finfo(np.float32).tiny)).all()
 
 
-@pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.parametrize("name", ALL)
 def test_the_numpy_engine_is_the_default(name):
     assert small(name, policy_kwargs=None).engine_name == "numpy"
 

@@ -20,7 +20,7 @@ def through_one_unit(activation):
     model = small("SoftDQN", env, policy_kwargs=kwargs, engine="numpy")
     for name, parameter in model.q_net.named_parameters():
         parameter.data.fill_(name.endswith("weight"))
-    return lambda x: model._engine.q_values(x[:, None])[:, 0]
+    return lambda x: model._engine.outputs("q", x[:, None])[:, 0]
 
 
 @pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ReLU, th.nn.LeakyReLU, th.nn.ELU])
@@ -45,7 +45,7 @@ def test_log_probabilities_are_exact_to_a_few_roundings_however_far_apart_the_lo
 
 def batch_of(model, size=8):
     states, ones = observations(model, size), np.ones(size, np.float32)
-    params = model._engine.params(states, None)
+    params = model._engine.outputs("actor", states)
     return RolloutBatch(states, np.zeros(size, int), None, params, -ones, ones, ones, ones)
 
 

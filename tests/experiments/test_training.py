@@ -16,7 +16,7 @@ from stable_baselines3.common.results_plotter import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_softrl import Dataset
-from sb3_softrl.data.stepping import is_passive
+from sb3_softrl.base.callbacks import is_passive
 from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, resume
 from sb3_softrl.experiments.runs import supervision
 from sb3_softrl.experiments.runs.folder import claim_folder, exclusive

@@ -1,13 +1,14 @@
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_softrl import load
-from tests.support import ALL, Noise, env_for, small
+from tests.support import ALL, Noise, env_for, small, weights
 
 FAR = spaces.Box(50, 60, (3,))
 
@@ -58,18 +59,59 @@ def test_some_keys_of_a_dict_are_normalised(tmp_path):
     assert restored.norm_obs_keys == ["far"]
 
 
-def test_raw_observations_give_a_warning(tmp_path):
-    model, _ = trained(tmp_path / "agent")
-    with pytest.warns(UserWarning, match="have not been restored"):
-        load(tmp_path / "agent").predict(np.zeros(3))
-    with pytest.warns(UserWarning, match="env gives raw ones"):
-        load(tmp_path / "agent", raw_env())
-    with pytest.warns(UserWarning, match="new VecNormalize"):
-        load(tmp_path / "agent", VecNormalize(raw_env()))
-    with pytest.warns(UserWarning, match="exceeds clip_obs=7"):
-        model.predict(raw_env().reset())
-    with pytest.warns(UserWarning, match="env gives raw ones"):
-        model.set_env(raw_env())
+def test_predict_asks_which_observations_it_gets_and_is_right_with_either_answer(tmp_path):
+    model, env = trained(tmp_path / "agent")
+    raw = np.random.default_rng(0).uniform(50, 60, (20, 3))
+    expected = model.action_probabilities(env.normalize_obs(raw))
+    for loaded in (load(tmp_path / "agent"), load(tmp_path / "agent", raw_env())):
+        for observations in (raw, env.normalize_obs(raw)):
+            with pytest.raises(ValueError, match=r"VecNormalize.*raw_observations=True.*raw_observations=False"):
+                loaded.predict(observations)
+    np.testing.assert_allclose(load(tmp_path / "agent", raw_observations=True).action_probabilities(raw), expected)
+    told = load(tmp_path / "agent", raw_observations=False)
+    np.testing.assert_allclose(told.action_probabilities(env.normalize_obs(raw)), expected)
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.filterwarnings("error")
+def test_sb3s_recipe_of_a_normaliser_from_its_own_file_needs_no_answer(frames, tmp_path):
+    def stacked(env):
+        return VecFrameStack(env, frames) if frames > 1 else env
+
+    model = small("KLPPO", stacked(env := VecNormalize(raw_env()))).learn(32)
+    model.save(tmp_path / "agent")
+    env.save(tmp_path / "statistics")
+    restored = stacked(VecNormalize.load(tmp_path / "statistics", raw_env()))
+    observation = restored.reset()
+    found = load(tmp_path / "agent").action_probabilities(observation)
+    np.testing.assert_allclose(found, model.action_probabilities(observation))
+
+
+def test_learning_needs_the_statistics_and_a_new_normaliser_gets_them(tmp_path):
+    model, env = trained(tmp_path / "agent")
+    fresh = load(tmp_path / "agent", VecNormalize(raw_env())).get_vec_normalize_env()
+    np.testing.assert_array_equal(fresh.obs_rms.mean, env.obs_rms.mean)
+    model.set_env(raw_env())
+    for one in (model, load(tmp_path / "agent", raw_env())):
+        with pytest.raises(ValueError, match="restore_normalizer"):
+            one.learn(16)
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+def test_integer_observations_are_learned_from_as_they_were_normalised(name):
+    def trained_on(dtype):
+        whole = lambda: gym.wrappers.TransformObservation(  # noqa: E731
+            Noise(FAR, truncates=True), lambda one: one.round().astype(dtype), spaces.Box(50, 60, (3,), dtype)
+        )
+        return weights(small(name, VecNormalize(make_vec_env(whole), norm_reward=False)).learn(48))
+
+    np.testing.assert_allclose(trained_on(np.int64), trained_on(np.float32), atol=2e-3)
+
+
+def test_a_final_discrete_observation_is_kept_under_normalised_rewards():
+    env = VecNormalize(make_vec_env("FrozenLake-v1", 2, seed=0), norm_obs=False)
+    buffer = small("SoftDQN", env, temperature=0.0).learn(128).replay_buffer
+    assert set(buffer.next_observations[buffer.dones == 1].ravel()) <= {5, 7, 11, 12, 15} and buffer.dones.any()
 
 
 def test_normalised_rewards_alone_give_no_warning(tmp_path):

@@ -17,10 +17,14 @@ _INDEX = np.dtype(np.int64)
 class Sampler:
     def __init__(self, family: Family) -> None:
         heads = [(CHOICE, part.start, part.stop - part.start) for part in family.parts]
-        self._size, self._n_logits, self._n_normals = len(heads), family.n_logits, family.box.size if family.box else 0
+        self._size, self._n_logits, self._n_normals = len(heads), family.n_logits, family.n_normals
         kind = SQUASHED if family.squashed else NORMAL
         heads += [(kind, self._n_logits + index, self._n_normals) for index in range(self._n_normals)]
-        self.heads, self._kernels, self._single = np.array(heads, HEAD), compiling.load(), type(family) is Categorical
+        self.heads, self._kernels, self._single = (
+            np.array(heads, HEAD),
+            compiling.load(),
+            isinstance(family, Categorical),
+        )
         self._choices = self.heads[: self._size]
         # The last generator, which is kept alive, and its two addresses.
         self._source: tuple[Any, ...] = None, 0, 0

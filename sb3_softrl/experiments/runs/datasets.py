@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_softrl.common.vec_normalize import detached_normalizer
+from sb3_softrl.data import playing
 from sb3_softrl.experiments.config.environments import close_env
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, check_count
 from sb3_softrl.experiments.runs.hardware import check_device, limited_threads
@@ -13,7 +14,6 @@ from sb3_softrl.experiments.runs.logged import imitated, read_dataset
 from sb3_softrl.experiments.runs.model_files import read_config, read_state
 from sb3_softrl.experiments.runs.options import PathLike
 from sb3_softrl.experiments.runs.restoring import find_model, load_model, restore, with_algo
-from sb3_softrl.offline import collecting
 from sb3_softrl.offline.evaluation import OfflineEstimate, evaluate_offline
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def collect(
     try:
         model.set_random_seed(seed)
         with blame_setting(spec.id, ValueError, TypeError):
-            data = collecting.collect(model, venv, episodes, deterministic, seed, progress)
+            data = playing.collect(model, venv, episodes, deterministic, seed, progress)
     finally:
         close_env(venv)
     data.save(target)

@@ -19,7 +19,7 @@ from sb3_softrl.engines.fast.kernels.losses import (
 )
 from sb3_softrl.engines.fast.kernels.machine import start_of
 from sb3_softrl.engines.fast.kernels.mlp import MLP, Mlp
-from sb3_softrl.engines.fast.kernels.optimizer import RULE, SCALES, STATE, Rule, Scales, State, step
+from sb3_softrl.engines.fast.kernels.optimizer import FLAGS, RULE, STATE, Rule, State, step
 from sb3_softrl.engines.fast.kernels.products import fill
 
 
@@ -28,12 +28,9 @@ class Plan(NamedTuple):
     divisor: int  # of the summed losses; 0 for the number of rows
     value_weight: float
     max_kl: float
-    n_tensors: int  # those to update, from the first on
 
 
-@kernel(
-    MLP, MLP, HEADS, DECISIONS, TARGETS, STATE, RULE, SCALES, record(Plan, int, int, float, float, int), array(float, 2)
-)
+@kernel(MLP, MLP, HEADS, DECISIONS, TARGETS, STATE, RULE, FLAGS, record(Plan, int, int, float, float), array(float, 2))
 def descend(
     actor: Mlp,
     critic: Mlp,
@@ -42,7 +39,7 @@ def descend(
     targets: Targets,
     state: State,
     rule: Rule,
-    scales: Scales,
+    tensors: np.ndarray,
     plan: Plan,
     figures: np.ndarray,
 ) -> int:
@@ -59,7 +56,7 @@ def descend(
             return index
         weight = float32(scale * plan.value_weight)
         errors = add_squared_error(critic, targets, start, stop, weight) if plan.value_weight else 0.0
-        norm = step(state, rule, scales, 0, plan.n_tensors) if abs(errors - gains) < inf else inf
+        norm = step(state, rule, tensors) if abs(errors - gains) < inf else inf
         figures[index, 0], figures[index, 1], figures[index, 2] = -scale * gains, scale * errors, norm
         if not norm < inf:
             return index + 1

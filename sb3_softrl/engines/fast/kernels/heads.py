@@ -173,12 +173,12 @@ def soft_maxima(q: np.ndarray, log_prior: np.ndarray, temperature: float32, valu
     if len(values) != n_rows or (len(log_prior) and log_prior.shape[1] != size) or 1 < len(log_prior) < n_rows:
         raise ValueError("The prior does not have the shape of the Q-values")
     for row in range(n_rows):
-        own, best, mass = at(start_of(q), row * size), float32(-inf), ZERO
+        best, mass, own = float32(-inf), ZERO, min(row, len(log_prior) - 1)
         for k in range(size):
-            own[k] += temperature * log_prior[min(row, len(log_prior) - 1), k] if len(log_prior) else ZERO
-            best = own[k] if own[k] > best else best
+            tilted = q[row, k] + (temperature * log_prior[own, k] if own >= 0 else ZERO)
+            best = tilted if tilted > best else best
         for k in range(size):
-            mass += math.exp((own[k] - best) / temperature)
+            mass += math.exp((q[row, k] + (temperature * log_prior[own, k] if own >= 0 else ZERO) - best) / temperature)
         values[row] = best + temperature * log(mass)
 
 

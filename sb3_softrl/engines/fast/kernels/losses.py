@@ -41,7 +41,7 @@ class Decisions(NamedTuple):
     """Steps for the actor, with the settings of its loss."""
 
     columns: Any
-    masks: Any  # empty if they allow all
+    masks: Any  # a flag for each logit, or empty if they allow all
     actions: Any
     old_params: Any
     old_log_probs: Any
@@ -77,7 +77,7 @@ def _chunk_of(net: Mlp, steps: Decisions, outputs: Floats, first: int, count: in
     for p in range(n_params):
         for j in range(count):
             old[p * n + j] = steps.old_params[first + j, p]
-        for j in range(count if len(steps.masks) else 0):
+        for j in range(count if p < steps.masks.shape[1] else 0):
             params[p * n + j] = params[p * n + j] if steps.masks[first + j, p] else float32(FORBIDDEN)
     for d in range(steps.actions.shape[1]):
         for j in range(count):
@@ -90,10 +90,16 @@ def add_surrogate(
     net: Mlp, heads: np.ndarray, steps: Decisions, start: int, stop: int, scale: float32
 ) -> tuple[float, float]:
     """``scale·Σ (−min(ρ·A, clip(ρ)·A) + β·KL(old‖π) − entropy_weight·H)``. Returns Σ ρ·A, and the summed sampled KL."""
-    n_params, masked = len(net.sources), len(steps.masks) > 0
+    n_params, masked = len(net.sources), steps.masks.shape[1] > 0
+    last = heads[len(heads) - 1]
+    if last.first + last.size + (last.kind != CHOICE) != n_params:
+        raise ValueError("The network's outputs do not fit the action space")
     if steps.old_params.shape[1] != n_params or steps.actions.shape[1] != len(heads):
         raise ValueError("The actions or the old params do not fit the action space")
-    if masked and (steps.masks.shape[1] != n_params or len(steps.masks) < stop):
+    n_logits = 0
+    for d in range(len(heads)):
+        n_logits += heads[d].size if heads[d].kind == CHOICE else 0
+    if masked and (steps.masks.shape[1] != n_logits or len(steps.masks) < stop):
         raise ValueError("The masks do not fit the action space")
     if min(min(len(steps.actions), len(steps.old_params)), min(len(steps.old_log_probs), len(steps.advantages))) < stop:
         raise ValueError("The fields of the batch differ in length")
@@ -124,7 +130,7 @@ def add_surrogate(
             if heads[d].kind == SQUASHED and bonus:
                 add_squashing_slopes(chunk, heads[d].first, heads[d].size, bonus)
         write_slopes(net, count, chunk.slopes, n, 1)
-        backward(net, trace, n)
+        backward(net, trace, n, False)
     return gains, divergence
 
 
@@ -156,7 +162,7 @@ def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: fl
             loss += weight * error * error
             for k in range(max(n_picks, 1)):
                 in_outputs[(steps.picks[row, k] if picked else 0) * n + j] += flow * weight * error
-        backward(net, trace, n)
+        backward(net, trace, n, False)
     return loss
 
 

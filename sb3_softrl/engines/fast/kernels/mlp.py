@@ -7,13 +7,14 @@ from numpy import float32
 
 from sb3_softrl.engines.fast.kernels.activations import DUELING, ONE, ZERO, activate, duel, duel_back, times_derivative
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record
+from sb3_softrl.engines.fast.kernels.layer_norm import norm_backward, norm_forward, norm_push
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
 from sb3_softrl.engines.fast.kernels.products import TILE, add_inner_products, add_product, dot, fill, total, transpose
 
 # `start` is the place of its weight in the vector, and the bias follows. `row` is that of its input in a trace.
-LAYER = np.dtype(
-    [*((name, np.int64) for name in ("n_in", "n_out", "start", "row", "activation")), ("alpha", float32)], align=True
-)
+# It is a LayerNorm if `norm` is set, and otherwise Linear.
+_WHOLE = ("n_in", "n_out", "start", "row", "norm", "activation")
+LAYER = np.dtype([*((name, np.int64) for name in _WHOLE), ("alpha", float32), ("epsilon", float32)], align=True)
 #: The source of a param that is always 0. Below it, ``CONSTANT − 1 − i`` stands for ``weights[i]``, as for log σ.
 CONSTANT = -1
 # Up to this many rows go through one by one, which is quicker than filling a tile with padding.
@@ -31,13 +32,15 @@ class Mlp(NamedTuple):
     gradient: Any  # like `weights`
     categories: Any  # for each column: the size of its one-hot code, or 0 for a number
     sources: Any  # for each param: its row among the last layer's outputs, or see CONSTANT
-    scratch: Any  # a trace, the derivatives at each of its numbers, and room for a loss's Chunk
+    input_units: Any  # the centre, the gain and the limit of each encoded input, as in `Frame`
+    output_units: Any  # the shift and the scale of each output of the last layer
+    scratch: Any  # a trace, the derivatives at each of its numbers, room for a loss's Chunk, and four spare rows
     height: int
     width: int  # the samples in a chunk
 
 
 NUMBERS, INDICES, ROWS = array(float32), array(np.int64), array(float32, 2)
-MLP = record(Mlp, array(LAYER), NUMBERS, NUMBERS, INDICES, INDICES, NUMBERS, int, int)
+MLP = record(Mlp, array(LAYER), NUMBERS, NUMBERS, INDICES, INDICES, array(float, 2), ROWS, NUMBERS, int, int)
 
 
 @inner
@@ -46,35 +49,54 @@ def padded(count: int) -> int:
 
 
 @inner
+def _spare(net: Mlp) -> Floats:
+    return at(start_of(net.scratch), len(net.scratch) - 4 * net.width)
+
+
+@inner
+def _rescale(net: Mlp, outputs: Floats, n: int, shifted: bool) -> None:
+    for i in range(net.output_units.shape[1]):
+        row, shift, scale = at(outputs, i * n), net.output_units[0, i] if shifted else ZERO, net.output_units[1, i]
+        for j in range(n):
+            row[j] = row[j] * scale + shift
+
+
+@inner
 def forward(net: Mlp, columns: np.ndarray, first: int, count: int, trace: Floats, n: int) -> Floats:
     """Fill a trace of ``n`` samples from ``count`` rows of ``columns``, and return where the outputs are."""
     if columns.shape[1] != len(net.categories) or first < 0 or first + count > len(columns):
         raise ValueError("The observations do not have the shape of the observation space")
     fill(trace, net.layers[0].n_in * n, ZERO)
-    x = trace
+    row = 0
     for column in range(len(net.categories)):
-        size = net.categories[column]
+        size, x = net.categories[column], at(trace, row * n)
+        centre, gain, limit = net.input_units[0, row], net.input_units[1, row], net.input_units[2, row]
         for j in range(count):
             value = columns[first + j, column]
             if size == 0:
-                x[j] = value
+                z = (value - centre) * gain
+                x[j] = limit if z > limit else -limit if z < -limit else z
             elif value >= ZERO and value < size:
                 x[int(value) * n + j] = ONE
             else:
                 raise ValueError("A discrete observation lies outside the observation space")
-        x = at(x, n * size if size else n)
+        row += size if size else 1
 
     for index in range(len(net.layers)):  # y = f(W·x + b)
         layer = net.layers[index]
         x, weight = at(trace, layer.row * n), at(start_of(net.weights), layer.start)
         y, bias = at(x, layer.n_in * n), at(weight, layer.n_out * layer.n_in)
-        if n == 1:
+        if layer.norm:
+            norm_forward(x, y, weight, layer.n_in, n, layer.epsilon, _spare(net))
+        elif n == 1:
             for i in range(layer.n_out):
                 y[i] = bias[i] + dot(at(weight, i * layer.n_in), x, layer.n_in)
         else:
             for i in range(layer.n_out):
                 fill(at(y, i * n), n, bias[i])
             add_product(y, weight, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
+        if index == len(net.layers) - 1:
+            _rescale(net, y, n, True)
         activate(layer.activation, layer.alpha, y, layer.n_out * n)
         if layer.activation == DUELING:
             duel(y, layer.n_out - 1, n)
@@ -91,8 +113,8 @@ def output_slopes(net: Mlp, n: int) -> Floats:
 
 
 @inner
-def backward(net: Mlp, trace: Floats, n: int) -> None:
-    """Turn the gradient in the outputs into the gradient in the weights, and add that to ``net.gradient``."""
+def backward(net: Mlp, trace: Floats, n: int, to_inputs: bool) -> None:
+    """From the gradient in the outputs, add that in the weights to ``net.gradient``, and perhaps the inputs'."""
     slopes = at(start_of(net.scratch), net.height * net.width)
     for back in range(len(net.layers)):
         layer = net.layers[len(net.layers) - 1 - back]
@@ -103,6 +125,12 @@ def backward(net: Mlp, trace: Floats, n: int) -> None:
         times_derivative(layer.activation, layer.alpha, y, in_y, layer.n_out * n)
         if layer.activation == DUELING:
             duel_back(in_y, layer.n_out - 1, n)
+        if back == 0:
+            _rescale(net, in_y, n, False)
+        if layer.norm:
+            weight = at(start_of(net.weights), layer.start)
+            norm_backward(x, in_x, in_y, weight, in_weight, layer.n_in, n, layer.epsilon, _spare(net))
+            continue
         if layer.n_in % TILE or layer.n_out < TILE:  # ∂W = ∂y·xᵀ
             add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)
         else:
@@ -110,7 +138,7 @@ def backward(net: Mlp, trace: Floats, n: int) -> None:
             add_product(in_weight, in_y, n, 1, in_x, layer.n_out, n, layer.n_in)
         for i in range(layer.n_out):
             in_bias[i] += total(at(in_y, i * n), n)
-        if layer.row:  # ∂x = Wᵀ·∂y
+        if layer.row or to_inputs:  # ∂x = Wᵀ·∂y
             fill(in_x, layer.n_in * n, ZERO)
             add_product(in_x, at(start_of(net.weights), layer.start), 1, layer.n_in, in_y, layer.n_in, layer.n_out, n)
 
@@ -164,14 +192,24 @@ def evaluate(net: Mlp, columns: np.ndarray, params: np.ndarray, traces: np.ndarr
         read_params(net, start_of(net.weights), outputs, n, count, at(start_of(params), first * n_params), 1, n_params)
 
 
-@kernel(MLP, NUMBERS, ROWS)
-def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray) -> None:
-    """Add ``Jᵀ·in_params`` to the gradient, where J is the Jacobian of the params at :func:`evaluate`'s traces."""
+@kernel(MLP, NUMBERS, ROWS, ROWS)
+def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray, in_inputs: np.ndarray) -> None:
+    """Add ``Jᵀ·in_params`` to the gradient, where J is the Jacobian of the params at :func:`evaluate`'s traces.
+
+    ``in_inputs`` receives the gradient in as many of the last inputs as it has columns.
+    """
     _check(net, in_params, traces)
+    n_inputs, skipped = in_inputs.shape[1], net.layers[0].n_in - in_inputs.shape[1]
+    if len(in_inputs) != len(in_params) or skipped < 0:
+        raise ValueError("The inputs do not fit the network")
     for first in range(0, len(in_params), net.width):
         count = min(net.width, len(in_params) - first)
         write_slopes(net, count, at(start_of(in_params), first * len(net.sources)), 1, len(net.sources))
-        backward(net, at(start_of(traces), first * net.height), padded(count))
+        backward(net, at(start_of(traces), first * net.height), padded(count), n_inputs > 0)
+        for k in range(n_inputs):
+            slopes = at(start_of(net.scratch), net.height * net.width + (skipped + k) * padded(count))
+            for j in range(count):
+                in_inputs[first + j, k] = slopes[j] * net.input_units[1, skipped + k]
 
 
 @kernel(MLP, NUMBERS, NUMBERS, ROWS)
@@ -189,11 +227,17 @@ def push_forward(net: Mlp, traces: np.ndarray, direction: np.ndarray, changes: n
             x, x_change = at(trace, layer.row * n), at(start_of(net.scratch), layer.row * n)
             y, y_change = at(x, layer.n_in * n), at(x_change, layer.n_in * n)
             weight, weight_change = at(start_of(net.weights), layer.start), at(start_of(direction), layer.start)
-            for i in range(layer.n_out):
-                fill(at(y_change, i * n), n, weight_change[layer.n_out * layer.n_in + i])
-            add_product(y_change, weight_change, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
-            if index:
-                add_product(y_change, weight, layer.n_in, 1, x_change, layer.n_out, layer.n_in, n)
+            if layer.norm:
+                norm_push(x, x_change, y_change, weight, weight_change, layer.n_in, n, layer.epsilon, _spare(net))
+            else:
+                for i in range(layer.n_out):
+                    fill(at(y_change, i * n), n, weight_change[layer.n_out * layer.n_in + i])
+                add_product(y_change, weight_change, layer.n_in, 1, x, layer.n_out, layer.n_in, n)
+                if index:
+                    add_product(y_change, weight, layer.n_in, 1, x_change, layer.n_out, layer.n_in, n)
             times_derivative(layer.activation, layer.alpha, y, y_change, layer.n_out * n)
+        _rescale(net, y_change, n, False)
+        if last.activation == DUELING:
+            duel(y_change, last.n_out - 1, n)
         rows = at(start_of(changes), first * len(net.sources))
         read_params(net, start_of(direction), y_change, n, count, rows, 1, len(net.sources))

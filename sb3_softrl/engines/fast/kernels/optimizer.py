@@ -1,4 +1,4 @@
-"""One whole step of the optimizer, which nothing can interrupt: autoscale's coordinates, clipping, and Adam."""
+"""One whole step of the optimizer, which nothing can interrupt: balancing, clipping, and Adam."""
 
 from math import inf, sqrt
 from typing import Any, NamedTuple
@@ -10,13 +10,10 @@ from sb3_softrl.engines.fast.kernels.activations import ONE, ZERO
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, record, summing
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, start_of
 from sb3_softrl.engines.fast.kernels.mlp import INDICES, NUMBERS
-from sb3_softrl.engines.fast.kernels.products import dot
+from sb3_softrl.engines.interface import MEMORY
 
 # The moments of a weight with no gradient would decay into denormal numbers, on which arithmetic is many times slower.
 _NEGLIGIBLE = float32(1e-30)
-# A layer that is stepped in standardised coordinates: its weight's index, and where its Units lie, end to end.
-SCALED = np.dtype([(name, np.int64) for name in ("tensor", "n_in", "n_out", "start")])
-_PULL, _TO_STANDARD, _TO_RAW = range(3)
 
 
 class State(NamedTuple):
@@ -28,6 +25,9 @@ class State(NamedTuple):
     mean: Any
     square: Any
     steps: Any  # of each tensor
+    sizes: Any  # the normaliser's `gradient_sizes`; empty if gradients are not balanced
+    slots: Any  # each tensor's row among them
+    work: Any  # room for two numbers for each tensor
 
 
 class Rule(NamedTuple):
@@ -44,43 +44,9 @@ class Rule(NamedTuple):
     max_norm: float
 
 
-class Scales(NamedTuple):
-    """What :class:`sb3_softrl.engines.coordinates.Coordinates` holds. Without autoscale, all are empty."""
-
-    layers: Any
-    units: Any
-    norms: Any  # for each tensor: the sum of its gradients' squared norms, and their number
-
-
-STATE = record(State, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, NUMBERS)
+STATE = record(State, INDICES, NUMBERS, NUMBERS, NUMBERS, NUMBERS, NUMBERS, array(float, 2), INDICES, array(float, 2))
 RULE = record(Rule, float, float, float, float, float, float, float, bool, float)
-SCALES = record(Scales, array(SCALED), NUMBERS, array(np.float64, 2))
-
-
-@summing
-def _convert(scales: Scales, ends: np.ndarray, first: int, stop: int, vector: Floats, how: int) -> None:
-    """The methods of ``Units``, on each scaled layer among tensors ``first`` to ``stop − 1``."""
-    for index in range(len(scales.layers)):
-        layer = scales.layers[index]
-        n_in, n_out, centre = layer.n_in, layer.n_out, at(start_of(scales.units), layer.start)
-        gain, bias = at(centre, n_in + n_out * n_in), at(vector, ends[layer.tensor + 1])
-        for i in range(n_out if layer.tensor >= first and layer.tensor < stop else 0):
-            row, factor = at(vector, ends[layer.tensor] + i * n_in), at(centre, n_in + i * n_in)
-            own, shift, offset = bias[i], gain[n_out + i], ZERO
-            if how == _PULL:
-                for k in range(n_in):
-                    row[k] = (row[k] - own * centre[k]) * factor[k]
-                bias[i] = own * gain[i]
-            elif how == _TO_STANDARD:
-                for k in range(n_in):
-                    offset += row[k] * centre[k]
-                    row[k] /= factor[k]
-                bias[i] = (own + (offset - shift)) / gain[i]
-            else:
-                for k in range(n_in):
-                    row[k] *= factor[k]
-                    offset += row[k] * centre[k]
-                bias[i] = own * gain[i] - offset + shift
+FLAGS = array(bool)
 
 
 @summing
@@ -111,29 +77,25 @@ def _adam(state: State, tensor: int, rule: Rule, clip: float32) -> None:
         weights[k] = kept * weights[k] - rate * mean / (unbias * sqrt(square) + epsilon)
 
 
-@kernel(STATE, RULE, SCALES, int, int)
-def step(state: State, rule: Rule, scales: Scales, first: int, stop: int) -> float:
-    """Update tensors ``first`` to ``stop − 1``, unless their gradient's norm, which is returned, is not finite."""
-    ends, gradient, weights = state.ends, start_of(state.gradient), start_of(state.weights)
-    own, size = at(gradient, ends[first]), ends[stop] - ends[first]
-    if len(scales.norms):
-        _convert(scales, ends, first, stop, gradient, _PULL)
-        squared = _squared_norm(own, size)
+@kernel(STATE, RULE, FLAGS)
+def step(state: State, rule: Rule, tensors: np.ndarray) -> float:
+    """Update the tensors that are flagged, unless their gradient's norm, which is returned, is not finite."""
+    ends, sizes, work, squared_norm = state.ends, state.sizes, state.work, 0.0
+    for tensor in range(len(work)):
+        length, slot, factor = ends[tensor + 1] - ends[tensor], state.slots[tensor], 1.0
+        squared = _squared_norm(at(start_of(state.gradient), ends[tensor]), length) if tensors[tensor] else 0.0
         if not squared < inf:
             return squared
-        for tensor in range(first, stop):  # As `StandardStep` balances them.
-            part, length = at(gradient, ends[tensor]), ends[tensor + 1] - ends[tensor]
-            squared = _squared_norm(part, length)
-            if squared:
-                scales.norms[tensor, 0] += squared
-                scales.norms[tensor, 1] += 1
-                factor = sqrt(scales.norms[tensor, 1] / (scales.norms[tensor, 0] * len(scales.norms)))
-                for k in range(length):
-                    part[k] = part[k] * factor
-    norm = np.float64(sqrt(dot(own, own, size)))
-    if norm < inf:
-        _convert(scales, ends, first, stop, weights, _TO_STANDARD)
-        for tensor in range(first, stop):
-            _adam(state, tensor, rule, float32(rule.max_norm / (norm + 1e-6) if norm > rule.max_norm else 1.0))
-        _convert(scales, ends, first, stop, weights, _TO_RAW)
+        if squared and len(sizes):
+            factor = min(sqrt((MEMORY * sizes[slot, 1] + 1) / ((MEMORY * sizes[slot, 0] + squared) * len(sizes))), 1e30)
+        work[tensor, 0], work[tensor, 1] = squared, factor
+        squared_norm += squared * factor * factor
+    norm = sqrt(squared_norm)
+    clip = rule.max_norm / (norm + 1e-6) if norm > rule.max_norm else 1.0
+    for tensor in range(len(work)):
+        if work[tensor, 0] and len(sizes):
+            slot = state.slots[tensor]
+            sizes[slot, 0], sizes[slot, 1] = MEMORY * sizes[slot, 0] + work[tensor, 0], MEMORY * sizes[slot, 1] + 1
+        if tensors[tensor]:
+            _adam(state, tensor, rule, float32(clip * work[tensor, 1]))
     return norm

@@ -8,7 +8,7 @@ from sb3_softrl.common.observations import Observations, select_rows
 
 
 class Sequences:
-    """Stands for a batch of observations wherever an engine takes one.
+    """Stands for a batch of observations wherever an agent or an engine takes one.
 
     :param memory: (n, slots, layers, size), from before each step: the actor's h and c, then any critic's.
     :param order: A row goes on from the one whose number is lower by 1, if the batch has that. Only otherwise is its
@@ -17,7 +17,7 @@ class Sequences:
 
     def __init__(self, observations: Observations, memory: np.ndarray, order: np.ndarray | None = None) -> None:
         self.observations, self.memory, self.order = observations, memory, order
-        #: Where the rows are single steps, the engine leaves here the memory after them.
+        #: Where the rows are single steps, the agent leaves here the memory after them.
         self.after: Any = None
 
     def __len__(self) -> int:

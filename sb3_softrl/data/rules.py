@@ -23,7 +23,7 @@ def is_rule(policy: Any, space: spaces.Space, observations: Observations) -> boo
 
 def by_rule(rule: Callable[..., Any], space: Any, observations: Observations) -> np.ndarray:
     copies, n_rows = map_arrays(np.array, observations), len(arrays_of(observations)[0])
-    actions = np.array([rule(select_rows(copies, row)) for row in range(n_rows)])  # type: ignore[arg-type]
+    actions = np.array([rule(select_rows(copies, row)) for row in range(n_rows)])
     if actions[0].size != np.prod(space.shape):
         raise ValueError(
             f"The function in policy must map one observation to an action of {space}, or a batch of observations to a "

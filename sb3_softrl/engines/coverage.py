@@ -6,35 +6,26 @@ from operator import attrgetter, is_
 from typing import Any
 
 import torch as th
-from stable_baselines3.common import distributions
-from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
     FlattenExtractor,
     MlpExtractor,
 )
-from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy, QNetwork
+from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 from sb3_softrl.agent.dueling import Dueling
-from sb3_softrl.agent.product_head import ProductDistribution
-from sb3_softrl.engines.updates import refuse_bad_step
+from sb3_softrl.agent.edges import is_edge_hook
+from sb3_softrl.agent.networks import TARGET, Stack
+from sb3_softrl.engines.interface import refuse_bad_step
 
-_POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, DQNPolicy, MultiInputPolicy)
 _EXTRACTORS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
 _ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU)
-_MODULES = (*_POLICIES, *_EXTRACTORS, *_ACTIVATIONS, QNetwork, Dueling, MlpExtractor, nn.Sequential, nn.Linear)
-_DISTRIBUTIONS = (
-    distributions.BernoulliDistribution,
-    distributions.CategoricalDistribution,
-    distributions.DiagGaussianDistribution,
-    distributions.MultiCategoricalDistribution,
-    distributions.SquashedDiagGaussianDistribution,
-    ProductDistribution,
-)
+_LAYERS = (nn.Linear, nn.LayerNorm)
+_MODULES = (*_EXTRACTORS, *_ACTIVATIONS, *_LAYERS, QNetwork, MlpExtractor, nn.Sequential, nn.ModuleList)
 _FORWARD_HOOKS, _BACKWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks"), ("_backward_hooks", "_backward_pre_hooks")
 _TENSOR_FLAGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _VARIANTS = ("amsgrad", "momentum", "centered")
@@ -47,48 +38,49 @@ def alpha_of(activation: nn.Module | None) -> float:
     return activation.alpha if isinstance(activation, nn.ELU) else 0.0
 
 
-def stacks(policy: Any) -> list[list[nn.Module]]:
-    """The layers of the policy's two networks: the actor and the critic, or the Q-network and its target."""
-    if isinstance(policy, DQNPolicy):
-        return [list(policy.q_net.q_net), list(policy.q_net_target.q_net)]
-    body = policy.mlp_extractor
-    return [[*body.policy_net, policy.action_net], [*body.value_net, policy.value_net]]
+def weights_of(stack: Stack) -> list[th.Tensor]:
+    appended = [] if stack.appended is None else [stack.appended]
+    return [*appended, *(one for layer, _ in paired(stack.layers) for one in (layer.weight, layer.bias))]
 
 
-def weights_of(stack: Sequence[nn.Module]) -> list[th.Tensor]:
-    return [parameter for layer in stack for parameter in layer.parameters()]
+def paired(layers: Sequence[nn.Module]) -> list[tuple[Any, Any]]:
+    """Each layer that has weights, with the activation that follows it, if one does."""
+    return [
+        (layer, None if type(after) in _LAYERS else after)
+        for layer, after in zip(layers, [*list(layers)[1:], None], strict=True)
+        if type(layer) in _LAYERS
+    ]
 
 
-def trained_networks(policy: Any) -> list[list[th.Tensor]]:
-    """The parameters that the optimizer steps, network by network."""
-    first, second = map(weights_of, stacks(policy))
-    if isinstance(policy, DQNPolicy):
-        return [first]
-    return [[*policy.parameters(recurse=False), *first], second]
+def obstacle(agent: Any) -> str | None:
+    """Why the fast engine cannot run this agent, or ``None`` if it can."""
+    if isinstance(stacks := agent.stacks(), str):
+        return stacks
+    trained = [stack for name, stack in stacks.items() if not name.endswith(TARGET)]
+    return _network_obstacle(agent.policy, stacks.values()) or _optimizer_obstacle(agent.policy.optimizer, trained)
 
 
-def obstacle(policy: Any) -> str | None:
-    """Why the fast engine cannot run this policy, or ``None`` if it can."""
-    if type(policy) not in _POLICIES:
-        return f"the policy is a {type(policy).__name__}, not the stock MlpPolicy or MultiInputPolicy"
-    if isinstance(policy, ActorCriticPolicy) and type(policy.action_dist) not in _DISTRIBUTIONS:
-        return f"the actions come from a {type(policy.action_dist).__name__}, not from choices or a diagonal Gaussian"
-    return _network_obstacle(policy) or _optimizer_obstacle(policy)
-
-
-def _network_obstacle(policy: Any) -> str | None:
+def _network_obstacle(policy: Any, stacks: Iterable[Stack]) -> str | None:
     for module in policy.modules():
-        if type(module) not in _MODULES:
-            return f"the network holds a {type(module).__name__}; Linear, Tanh, ReLU, LeakyReLU and ELU are covered"
+        if not (type(module) in _MODULES or module is policy or type(module).__module__.startswith("sb3_softrl.")):
+            covered = ", ".join(kind.__name__ for kind in (*_LAYERS, *_ACTIVATIONS))
+            return f"the network holds a {type(module).__name__}, where only {covered} are covered"
         if any(callable(getattr(type(module), name, None)) for name in vars(module)):
             return f"a method of its {type(module).__name__} has been replaced"
         if isinstance(module, BaseFeaturesExtractor) and not _only_flattens(module, policy.observation_space):
             return f"its {type(module).__name__} does more than flatten the observation"
-    if not all(map(_is_plain, stacks(policy))):
-        return "the network is not a stack of Linear layers with a rising activation between them"
+    if not all(_is_plain(list(stack.layers)) for stack in stacks):
+        return "the network is not a stack of Linear and LayerNorm layers with a rising activation between them"
     before_step = set(policy.optimizer._optimizer_step_pre_hooks.values()) - {refuse_bad_step}
-    hooks = *_module_hooks(policy, _FORWARD_HOOKS), *_training_hooks(policy), before_step
-    if any(hooks) or any(any(_TENSOR_FLAGS(parameter)[1:]) for parameter in policy.parameters()):
+    forward = [
+        hook for table in _module_hooks(policy, _FORWARD_HOOKS) for hook in table.values() if not is_edge_hook(hook)
+    ]
+    if (
+        forward
+        or before_step
+        or any(_training_hooks(policy))
+        or any(any(_TENSOR_FLAGS(one)[1:]) for one in policy.parameters())
+    ):
         return "the network or its optimizer has a hook"
     for parameter in policy.parameters():
         if parameter.device.type != "cpu" or parameter.dtype != th.float32:
@@ -103,16 +95,19 @@ def _only_flattens(extractor: Any, space: Any) -> bool:
     return in_order and all(type(module) in _EXTRACTORS for module in extractor.modules())
 
 
-def _is_plain(stack: Sequence[Any]) -> bool:
-    stack = stack[:-1] if type(stack[-1]) is Dueling else stack
-    linear = all(type(one) is nn.Linear and getattr(one.bias, "shape", 0) == one.weight.shape[:1] for one in stack[::2])
+def _is_plain(layers: list[Any]) -> bool:
+    layers = layers[:-1] if type(layers[-1]) is Dueling else layers
+    pairs = paired(layers)
     return (
-        linear and len(stack) % 2 == 1 and all(type(one) in _ACTIVATIONS and alpha_of(one) >= 0 for one in stack[1::2])
+        type(layers[0]) is type(layers[-1]) is nn.Linear
+        and len(layers) == len(pairs) + sum(after is not None for _, after in pairs)
+        and all(layer.bias is not None and layer.bias.shape == layer.weight.shape[:1] for layer, _ in pairs)
+        and all(after is None or (type(after) in _ACTIVATIONS and alpha_of(after) >= 0) for _, after in pairs)
     )
 
 
-def _optimizer_obstacle(policy: Any) -> str | None:
-    optimizer, trained = policy.optimizer, list(chain(*trained_networks(policy)))
+def _optimizer_obstacle(optimizer: Any, stacks: Iterable[Stack]) -> str | None:
+    trained = list(chain(*map(weights_of, stacks)))
     group, *others = optimizer.param_groups
     if type(optimizer) not in (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop) or any(map(group.get, _VARIANTS)):
         return "the optimizer is not plain Adam, AdamW or RMSprop"
@@ -157,7 +152,9 @@ class Fingerprint:
             optimizer.param_groups,
             optimizer.param_groups[0]["params"],
         ]
-        self._n_attributes, self._addresses = sum(map(len, self._attributes)), self._read_addresses()
+        self._sized = [*self._attributes, *self._forward_hooks]
+        self._size, self._addresses = sum(map(len, self._sized)), self._read_addresses()
+        self._matrices = [parameter for parameter in self._parameters if parameter.ndim > 1]
         self._objects, self._facts = self._read_training()
 
     def _read_addresses(self) -> list[int]:
@@ -172,17 +169,18 @@ class Fingerprint:
         variants = list(map(optimizer.param_groups[0].get, _VARIANTS))
         return objects, (len(objects), list(map(_TENSOR_FLAGS, self._parameters)), variants)
 
-    def matches(self, policy: Any, acting: bool) -> bool:
+    def matches(self, acting: bool) -> bool:
         """``acting`` leaves out what only a gradient step depends on."""
-        if policy is not self._policy or any(self._forward_hooks) or self._tables != self._copies:
+        if self._tables != self._copies or sum(map(len, self._sized)) != self._size:
             return False
-        if sum(map(len, self._attributes)) != self._n_attributes or self._read_addresses() != self._addresses:
+        # A transpose or a strided view of a weight starts at the same address.
+        if self._read_addresses() != self._addresses or not all(map(th.Tensor.is_contiguous, self._matrices)):
             return False
         if self._alphas and any(alpha_of(module) != alpha for module, alpha in self._alphas):
             return False
         if acting:
             return True
-        if policy.optimizer is not self._objects[0] or any(self._training_hooks):
+        if self._policy.optimizer is not self._objects[0] or any(self._training_hooks):
             return False
         objects, facts = self._read_training()
         return facts == self._facts and all(map(is_, objects, self._objects))
