@@ -90,8 +90,8 @@ class Edge:
     def _after(self, _: Any, __: Any, outputs: th.Tensor) -> th.Tensor:
         shift, scale = self.output_units(self._normalizer.frame)
         if self.gives == "action":
-            shift, scale = outputs.new_tensor(shift), outputs.new_tensor(scale)
-        return outputs * scale + shift
+            return th.addcmul(outputs.new_tensor(shift), outputs, outputs.new_tensor(scale))
+        return outputs * scale + shift if shift else outputs * scale
 
     # The state dict.
 

@@ -16,7 +16,7 @@ from torch import nn
 from sb3_softrl.agent.distributions import Family
 from sb3_softrl.agent.edges import Edge, Frame, find_readers
 from sb3_softrl.agent.statistics import Moments, RewardMoments
-from sb3_softrl.common.arrays import astype, like
+from sb3_softrl.common.arrays import astype, library, like
 from sb3_softrl.common.observations import Observations, network_space
 
 #: A bound beyond this stands for none.
@@ -27,7 +27,7 @@ _SETTLING_STEPS = 1000
 _LIMIT = 50.0
 # If a feature's spread grows by more at once, it has only begun to vary, and its weights are not scaled up to match.
 _GROWTH = 3.0
-_INTERVAL, _PROBES = 2048, 8
+_INTERVAL, _PROBES = 8192, 8
 
 
 class Normalizer:
@@ -133,9 +133,9 @@ class Normalizer:
             return observations
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key, span in self.spans.items():
-            part = parts[key]
-            centre, gain, limit = (like(part, units[span].reshape(part.shape[1:])) for units in self.frame[:3])
-            parts[key] = astype(((astype(part, np.float64) - centre) * gain).clip(-limit, limit), np.float32)
+            part, xp = parts[key], library(parts[key])
+            centre, gain, limit = [like(part, units[span].reshape(part.shape[1:])) for units in self.frame[:3]]
+            parts[key] = astype(xp.minimum(xp.maximum((part - centre) * gain, -limit), limit), np.float32)
         return parts.get(None, parts)
 
     @property
@@ -204,7 +204,8 @@ class Normalizer:
         """Whether to measure before this update. That is more often at the start, and at once for plain weights."""
         if self.frame is self.identity and self.edges:
             return True
-        return self.unseen_steps >= (_INTERVAL if self.rewards.count >= _SETTLING_STEPS else self.rewards.count // 8)
+        count = self.rewards.count
+        return self.unseen_steps >= (min(count, _INTERVAL) if count >= _SETTLING_STEPS else count // 8)
 
     def measure_features(self, observations: Observations) -> None:
         if not (free := self._free_features()).any():

@@ -185,7 +185,8 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         super()._on_step()
 
     def _inform_agent(self) -> None:
-        vars(self._agent).update(temperature=self._network_temperature, exploration_rate=self.exploration_rate)
+        settings = self._agent.__dict__  # A module's own `__setattr__` is slow, and this runs at every step.
+        settings["temperature"], settings["exploration_rate"] = self._network_temperature, self.exploration_rate
 
     def dump_logs(self) -> None:
         """Write the logs."""

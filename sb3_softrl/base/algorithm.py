@@ -165,7 +165,7 @@ class SoftAlgorithm(SavingModel):
 
     def _read_query(self, observation: Any, action_masks: Any = None) -> tuple[Any, Observations, Any, bool]:
         """The agent, what a caller passed as a batch of observations for it, its masks, and whether it was a batch."""
-        agent, space = self.get_agent(), self.observation_space
+        agent, space = self._refresh(acting=True).agent, self.observation_space
         if isinstance(observation, np.ndarray) and (shape := space.shape) in (observation.shape, observation.shape[1:]):
             batched = observation.shape != shape
             observations = observation if batched else observation[None]
@@ -243,5 +243,5 @@ class SoftAlgorithm(SavingModel):
             "_random",
             "_symptoms",
         ]
-        passing = ["_auto_device", "_ranges", "_stateless_calls", "_unclaimed_state", "_warned", "raw_observations"]
-        return [*super()._excluded_save_params(), "lr_schedule", *parts, *passing]
+        passing = ["_auto_device", "_ranges", "_stateless_calls", "_unclaimed_state", "_unwatched", "_warned"]
+        return [*super()._excluded_save_params(), "lr_schedule", "raw_observations", *parts, *passing]

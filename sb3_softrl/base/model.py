@@ -111,6 +111,9 @@ class SoftModel(BaseAlgorithm):
     # The columns and labels of the table that the model was built on or has learned from.
     _table: dict[str, Any] | None = None
 
+    # Whether no user code has run since the policy was last looked at.
+    _unwatched = False
+
     temperature: Schedulable
     engine: str
     autoscale: bool
@@ -358,6 +361,10 @@ class SoftModel(BaseAlgorithm):
         """Whether no user code can have run since ``learn`` or ``train`` last called :meth:`_refresh`."""
         return passive and self._random.is_installed and not any(map(self._has_own, ("train", "collect_rollouts")))
 
+    def _engine_for_update(self) -> Engine:
+        unwatched, self._unwatched = self._unwatched, False
+        return self._engine if unwatched else self._refresh()
+
     def _watch_arguments(self) -> Assignments:
         return Assignments(self, [*self._rules, *self._built_into, *self._built_into.values(), "lr_schedule"])
 
@@ -497,6 +504,8 @@ class SoftModel(BaseAlgorithm):
                 f"{error} at step {self.num_timesteps} of {name_of(self.env)}. "
                 "Training stopped before this reached the weights."
             ) from None
+        finally:
+            self._unwatched = False
 
     def _setup_learn(
         self,

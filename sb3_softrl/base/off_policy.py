@@ -206,7 +206,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         return self.current_temperature
 
     def _inform_agent(self) -> None:
-        vars(self._agent)["temperature"] = self._network_temperature
+        self._agent.__dict__["temperature"] = self._network_temperature
 
     def _targets(self, data: Transitions, size: int) -> Array:
         """``y = r + γ·V(s')``, from the target network."""
@@ -300,7 +300,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     def dump_logs(self) -> None:
         """Write the logs."""
         self.logger.record("train/temperature", self.current_temperature)
-        if self._unlogged_steps:
+        if self._unlogged_steps and (self.logger.output_formats or self._custom_logger):
             self.logger.record("train/entropy", self._entropy(self._unlogged_steps))
         self._unlogged_steps = 0
         super().dump_logs()

@@ -362,7 +362,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         rollout_buffers.empty(rollout_buffer, n_rollout_steps, record)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
-        if not self._undisturbed(passive):
+        if not (unwatched := self._undisturbed(passive)):
             self._refresh()
         memories = self._last_memory, self._prior_memory
         actor = Actor(self._agent, record, starts, memories, self._random.train)
@@ -386,7 +386,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
                         break
                     self._last_obs, self._last_episode_starts = new_obs, dones
                     if not passive:
-                        actor.agent = self.get_agent()
+                        if self._refresh(acting=True).agent is not actor.agent:
+                            actor.follow(self._agent)
                         rollout_buffers.write(rollout_buffer, record, starts, step + 1)
                 if collector.eventful:
                     collector.report(self._update_info_buffer)
@@ -413,6 +414,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
             seen.lazy["values"] = lambda: self._engine.tensor(last_values[:, None])
             callback.update_locals({"n_steps": record.n_steps})
         callback.on_rollout_end()
+        self._unwatched = unwatched
         return True
 
     def _reset_sde(self, n_envs: int) -> None:
@@ -451,7 +453,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         if due := due and real.size > 0:
             self._measure_rewards(rewards.ravel()[real], rollout.terminated.ravel()[real])
 
-        actor.agent = self._agent
+        actor.follow(self._agent)
         rollout, values, log_probs, last_values = actor.evaluate(rollout)
         log_ratios = log_probs - actor.log_priors(rollout) if temperature > 0 else 0.0
         rewards = rewards - temperature * log_ratios
@@ -481,7 +483,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
 
     def _begin_update(self, used: np.ndarray | None = None) -> RolloutBatch:
         """Set the learning rate, and return the last rollout's steps, or those of them that ``used`` marks."""
-        engine, rollout = self._refresh(), self.last_rollout
+        engine, rollout = self._engine_for_update(), self.last_rollout
         self._update_learning_rate(self.policy.optimizer)
         if rollout is not None and rollout.episode_starts is not self.rollout_buffer.episode_starts:
             rollout = used = None  # The buffer has been replaced or refilled since.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.callbacks import is_absent, is_passive
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, flag, integer, train_frequency
-from sb3_softrl.common.observations import map_arrays
+from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.common.vec_normalize import unnormalized
 from sb3_softrl.data import replay
 from sb3_softrl.data.collector import Record
@@ -33,6 +34,9 @@ from sb3_softrl.storage.archive import PathOrFile
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
 SelfT = TypeVar("SelfT", bound="ReplayingAlgorithm")
+
+# A record of steps holds about this many numbers of observations.
+_KEPT = 4096
 
 
 class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
@@ -56,8 +60,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
     target_update_interval: int
     # Whether steps of an env time the target network. Otherwise the gradient steps of `train` do.
     _collecting = False
-    # Whether no user code has run since the policy was last looked at.
-    _unwatched = False
+    # The steps that `collect_rollouts` is taking, while nobody can have changed anything between two of its calls.
+    _collection: Iterator[RolloutReturn] | None = None
     # The masks of `_last_obs`, while steps are being collected.
     _last_masks: np.ndarray | None = None
 
@@ -65,7 +69,10 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         super().__init__(**arguments, support_multi_env=True, sde_support=False)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collecting", "_last_masks", "_unwatched"]
+        return [*super()._excluded_save_params(), "_collecting", "_collection", "_last_masks"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_collection": None}
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name.endswith("LstmPolicy") and policy_name not in self.policy_aliases:
@@ -170,7 +177,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
                 self._collecting = True
                 return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
             finally:
-                self._collecting = self._unwatched = False
+                self._collecting, self._collection = False, None
 
     def _setup_learn(
         self,
@@ -198,7 +205,26 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step until it is time to train, with SB3's names in ``locals``."""
-        collector, buffer = self._collector_for(env, reads_finals=True), replay_buffer
+        if self._collection is None or (result := next(self._collection, None)) is None:
+            collection = self._collect(
+                env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
+            )
+            result = next(collection)
+            self._collection = collection if self._unwatched else None
+        return result
+
+    def _collect(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        buffer: Any,
+        action_noise: ActionNoise | None,
+        learning_starts: int,
+        log_interval: int | None,
+    ) -> Iterator[RolloutReturn]:
+        """Pauses whenever it is time to train. Setting up costs as much as several steps, so it serves many updates."""
+        collector = self._collector_for(env, reads_finals=True)
         passive, absent, self._collecting = is_passive(callback), is_absent(callback), True
         callback.on_rollout_start()
         if not (unwatched := self._undisturbed(passive)):
@@ -209,7 +235,9 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         if self.info_keys:
             replay.keep_info(buffer, self.info_keys)
         n_envs, in_steps = env.num_envs, train_freq.unit is TrainFrequencyUnit.STEP
-        record, n_episodes, going_on = Record(self._last_obs, train_freq.frequency, self.info_keys), 0, True
+        numbers = train_freq.frequency * sum(map(np.size, arrays_of(self._last_obs)))
+        capacity = train_freq.frequency * (max(1, _KEPT // numbers) if absent else 1)
+        record, first, n_episodes, going_on = Record(self._last_obs, capacity, self.info_keys), 0, 0, True
         plain = replay.plain_class(buffer) is ReplayBuffer and not (
             buffer.optimize_memory_usage or self._vec_normalize_env
         )
@@ -262,13 +290,16 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
                     action_noise.reset(**({"indices": [index]} if n_envs > 1 else {}))
                 if log_interval is not None and self._episode_num % log_interval == 0:
                     self.dump_logs()
-            if not going_on or (step + 1 if in_steps else n_episodes) >= train_freq.frequency:
-                break
-        self._agent.normalizer.unseen_steps += record.n_steps * n_envs
-        if going_on:
-            callback.on_rollout_end()
-            self._unwatched = unwatched
-        return RolloutReturn(record.n_steps * n_envs, n_episodes, bool(going_on))
+            if going_on and (step + 1 - first if in_steps else n_episodes) < train_freq.frequency:
+                continue
+            self._agent.normalizer.unseen_steps += (n_steps := (step + 1 - first) * n_envs)
+            if going_on and not absent:
+                callback.on_rollout_end()
+            self._unwatched = unwatched and going_on
+            yield RolloutReturn(n_steps, n_episodes, bool(going_on))
+            if step + 1 >= capacity or not absent:
+                return
+            first, n_episodes = step + 1, 0
 
     def _store_transition(
         self,
@@ -293,8 +324,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
 
     def _begin_update(self, whole: bool = False) -> ReplayBuffer:
         """Measure the newest steps, and set the learning rate. ``whole`` is for a fit, which measures its dataset."""
-        if not self._unwatched:
-            self._refresh()
+        self._engine_for_update()
         if (buffer := self.replay_buffer) is None or buffer.size() == 0:
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
         if not hasattr(self, "_logger"):

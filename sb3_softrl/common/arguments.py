@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from operator import is_
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -101,11 +101,17 @@ class Assignments:
     def __init__(self, model: object, names: Iterable[str]) -> None:
         #: The values when they were last looked at.
         self.seen = {name: vars(model).get(name) for name in names}
+        self._absent = self.seen.keys() - vars(model)
+        self._read = itemgetter(*(self.seen.keys() - self._absent))
+        self._values = self._read(vars(model))
 
     def changed(self, model: object) -> set[str]:
+        try:
+            if self._read(vars(model)) == self._values and vars(model).keys().isdisjoint(self._absent):
+                return set()
+        except (KeyError, RuntimeError, ValueError):  # One has been deleted, or has become an array.
+            pass
         now = vars(model).get
-        if all(map(is_, map(now, self.seen), self.seen.values())):
-            return set()
         others = {name: old for name, old in self.seen.items() if now(name) is not old}
         return {name for name, old in others.items() if not isinstance(old, Real | str) or now(name) != old}
 

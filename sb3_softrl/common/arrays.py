@@ -37,7 +37,7 @@ def astype(array: Array, dtype: Any) -> Array:
     """To one of NumPy's types."""
     if is_numpy(array):
         return array.astype(dtype, copy=False)
-    return array.to(getattr(sys.modules["torch"], np.dtype(dtype).name))
+    return array.to(getattr(sys.modules["torch"], np.dtype(dtype).type.__name__))  # A dtype's `name` is slow.
 
 
 def largest(array: Array) -> Array:

@@ -66,7 +66,7 @@ def for_network(space: Any, batch: Observations) -> Observations:
         return {key: for_network(space[key], part) for key, part in batch.items()}
     if isinstance(space, spaces.Box) and not space.shape:
         return batch.reshape(-1, 1)
-    if not np.any(getattr(space, "start", 0)):
+    if not (hasattr(space, "start") and space.start.any()):
         return batch
     return astype(batch, np.int64) - like(batch, np.array(space.start, np.int64, ndmin=1))
 

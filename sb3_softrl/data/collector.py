@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +42,15 @@ class Record:
         #: By step, the envs that it only reset. It is no transition of theirs.
         self.idle: dict[int, np.ndarray] = {}
 
-    def grow(self) -> None:
-        for name in ("observations", "rewards", "ends", "info"):
-            setattr(self, name, map_arrays(lambda one: np.concatenate([one, np.zeros_like(one)]), getattr(self, name)))
+    def rows(self) -> Iterator[tuple[Observations, np.ndarray, np.ndarray]]:
+        """For each step in turn, the places for the observations after it, its rewards and its ends."""
+        while True:
+            start, stop, stored = self.n_steps, len(self.rewards), self.observations
+            seen = stored[start + 1 :] if type(stored) is np.ndarray else map(self.seen, range(start + 1, stop + 1))
+            yield from zip(seen, self.rewards[start:], self.ends[start:], strict=False)
+            for name in ("observations", "rewards", "ends", "info"):
+                doubled = map_arrays(lambda one: np.concatenate([one, np.zeros_like(one)]), getattr(self, name))
+                setattr(self, name, doubled)
 
     def seen(self, step: int) -> Observations:
         """The observations before a step."""
@@ -105,26 +110,23 @@ class Collector:
         source.detailed, source.lent = detailed or lent, lent
         # So few numbers that Python adds them up sooner than NumPy.
         few = type(now) is np.ndarray and now.size < 32 and not self._ranges
-        for step in count():
-            if step == len(record.rewards):
-                record.grow()
+        step_envs, keeps_info, isfinite = source.step, bool(record.info), math.isfinite
+        for step, (following, rewards, ends) in enumerate(record.rows()):
             actions, self.played = act(now, masks)
             record.actions.append(actions)
             if (idle := source.resetting) is not None:
                 record.idle[step] = idle
-            now, rewards, ends = record.seen(step + 1), record.rewards[step], record.ends[step]
-            infos = source.step(self.played, now, rewards, ends)
-            self.results, self.eventful, self.ended = (now, rewards, ends, infos), source.eventful, ()
-            if source.eventful:
+            infos = step_envs(self.played, now := following, rewards, ends)
+            self.results = now, rewards, ends, infos
+            if eventful := source.eventful:
                 check_finite("reward", rewards)
-            if not (few and math.isfinite(sum(now.ravel().tolist()))):
+            if not (few and isfinite(sum(now.ravel().tolist()))):
                 check_finite("observation", now)
                 self._ranges.check("The env's observation", now)
-            if source.eventful:
-                self.ended = ends.nonzero()[0].tolist()
-                for env in self.ended:
-                    record.finals[step, env] = self._final(env, infos[env])
-            if record.info:
+            self.eventful, self.ended = eventful, ends.nonzero()[0].tolist() if eventful else ()
+            for env in self.ended:
+                record.finals[step, env] = self._final(env, infos[env])
+            if keeps_info:
                 self._keep_info(record, step, infos)
             if masks is not None:
                 masks = self._masks(record)

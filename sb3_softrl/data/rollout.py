@@ -63,7 +63,7 @@ class Actor:
         memories: tuple[Any, Any],
         rng: np.random.Generator,
     ) -> None:
-        self.agent, self.record, self._first_starts, self._rng = agent, record, first_starts, rng
+        self.record, self._first_starts, self._rng = record, first_starts, rng
         self._memories = list(memories)
         # Of each step, where the record does not tell: what was allowed, the inputs with their memory, and log prior.
         self._allowed: list[np.ndarray] = []
@@ -72,15 +72,17 @@ class Actor:
         self._plain = type(prior := agent.prior) is Prior and not agent.memory_shape
         # The statistics move, so only at its own step can an observation be turned back into what a prior sees.
         self._prior_per_step = prior.memory_shape or (prior.reads_observations and agent.vec_normalizer is not None)
-        self._engine: Any = None
+        self.follow(agent)
+
+    def follow(self, agent: ActorCriticAgent) -> None:
+        """Act by this agent from now on."""
+        self.agent, self._to_env = agent, agent.family.to_env
+        self._draw = agent.engine.sampler(self.record.rewards.shape[1], self._rng)
 
     def act(self, observations: Observations, masks: np.ndarray | None) -> tuple[np.ndarray, Any]:
-        agent = self.agent
-        if agent.engine is not self._engine:
-            self._engine, self._draw = agent.engine, agent.engine.sampler(count_rows(observations), self._rng)
         if self._plain:
-            return (actions := self._draw(observations, masks)), agent.family.to_env(actions)
-        step, inputs = self.record.n_steps, observations
+            return (actions := self._draw(observations, masks)), self._to_env(actions)
+        agent, step, inputs = self.agent, self.record.n_steps, observations
         if (allowed := agent.allowed(observations, masks)) is not None:
             self._allowed.append(allowed := np.broadcast_to(allowed, (count_rows(observations), allowed.shape[1])))
         if agent.memory_shape:
@@ -93,7 +95,7 @@ class Actor:
             shown = self._recall(shown, 1, step) if agent.prior.memory_shape else shown
             self._log_priors.append(agent.prior.log_density(agent.family, shown, allowed, actions))
             self._memories[1] = getattr(shown, "after", None)
-        return actions, agent.family.to_env(actions)
+        return actions, self._to_env(actions)
 
     def memories(self, step: int) -> list[Any]:
         """Before the next step. One that only reset an env was no part of the episode which follows."""

@@ -91,8 +91,9 @@ class AutogradEngine(Engine):
 
     def _rescale(self, gradients: list[Any], slots: list[int], count: int, max_grad_norm: float) -> None:
         """Balance the gradients, and clip their joint norm."""
-        precision = None if self._device.type == "mps" else th.float64  # Unbalanced, they may be of any size.
-        squares = np.square(th.stack(th._foreach_norm(gradients, dtype=precision)).tolist())
+        squares = np.square(th.stack(th._foreach_norm(gradients)).tolist())
+        if not 1e-20 < squares.min() <= squares.max() < 1e30 and self._device.type != "mps":  # Beyond float32.
+            squares = np.square(th.stack(th._foreach_norm(gradients, dtype=th.float64)).tolist())
         require_finite("gradient", squares.sum())
         factors = np.ones(len(slots))
         if self._balanced:
@@ -102,7 +103,7 @@ class AutogradEngine(Engine):
         if (norm := math.sqrt(squares @ factors**2)) > max_grad_norm:
             factors *= max_grad_norm / (norm + 1e-6)
         if (factors != 1).any():
-            th._foreach_mul_(gradients, factors.tolist())
+            th._foreach_mul_(gradients, self.tensor(factors.astype(np.float32)).unbind())
 
     @th.no_grad()
     def update_targets(self, rate: float) -> None:

@@ -16,6 +16,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
+from torch.utils.hooks import RemovableHandle
 
 from sb3_softrl.agent.dueling import Dueling
 from sb3_softrl.agent.edges import is_edge_hook
@@ -152,8 +153,9 @@ class Fingerprint:
             optimizer.param_groups,
             optimizer.param_groups[0]["params"],
         ]
-        self._sized = [*self._attributes, *self._forward_hooks]
-        self._size, self._addresses = sum(map(len, self._sized)), self._read_addresses()
+        self._size, self._addresses = sum(map(len, self._attributes)), self._read_addresses()
+        # Torch numbers all the hooks of a process, so the count tells when to look for a new one.
+        self._n_hooks, self._n_own_hooks = RemovableHandle.next_id, sum(map(len, self._forward_hooks))
         self._matrices = [parameter for parameter in self._parameters if parameter.ndim > 1]
         self._objects, self._facts = self._read_training()
 
@@ -171,8 +173,12 @@ class Fingerprint:
 
     def matches(self, acting: bool) -> bool:
         """``acting`` leaves out what only a gradient step depends on."""
-        if self._tables != self._copies or sum(map(len, self._sized)) != self._size:
+        if self._tables != self._copies or sum(map(len, self._attributes)) != self._size:
             return False
+        if self._n_hooks != RemovableHandle.next_id or not acting:
+            if sum(map(len, self._forward_hooks)) != self._n_own_hooks:
+                return False
+            self._n_hooks = RemovableHandle.next_id
         # A transpose or a strided view of a weight starts at the same address.
         if self._read_addresses() != self._addresses or not all(map(th.Tensor.is_contiguous, self._matrices)):
             return False

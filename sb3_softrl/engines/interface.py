@@ -71,7 +71,7 @@ class Engine(ABC):
     def tensor(self, array: np.ndarray) -> th.Tensor:
         """A copy on the policy's device. A view would make runs irreproducible, since BLAS rounds by alignment."""
         if self._device.type == "cpu":
-            return th.tensor(np.ascontiguousarray(array))
+            return th.from_numpy(array.copy()).clone()
         narrowed = array.dtype == np.float64 and self._device.type == "mps"  # It has no float64.
         return th.tensor(np.ascontiguousarray(array, np.float32 if narrowed else None), device=self._device)
 

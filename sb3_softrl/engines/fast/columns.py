@@ -10,8 +10,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_softrl.agent.edges import Frame
 from sb3_softrl.common.observations import Observations, for_network, network_space
 
+_FLOAT = np.dtype(np.float32)
 
-def plain(array: np.ndarray, n_axes: int = 1, dtype: Any = np.float32) -> np.ndarray:
+
+def plain(array: np.ndarray, n_axes: int = 1, dtype: Any = _FLOAT) -> np.ndarray:
     """The array as a kernel takes it, which seldom needs a copy."""
     array = np.ascontiguousarray(array, dtype)
     if array.ndim != n_axes:
@@ -42,7 +44,7 @@ class Columns:
 
     def of(self, observations: Observations) -> np.ndarray:
         if self._ready and observations.ndim == 2:
-            return np.ascontiguousarray(observations, np.float32)
+            return np.ascontiguousarray(observations, _FLOAT)
         if self._shifted is not None:
             observations = for_network(self._shifted, observations)
         if self._keys is None:

@@ -179,14 +179,7 @@ class FastEngine(Engine):
         network = self._networks[self.agent.acting]
         if n_rows > network.piece:
             return super().sampler(n_rows, rng)
-        evaluate, net, columns, draw = self._kernels.evaluate, network.mlp, self._columns.of, self._sampler.draw
-        params = np.empty((n_rows, network.n_outputs), np.float32)
-
-        def sample(observations: Observations, allowed: np.ndarray | None) -> np.ndarray:
-            evaluate(net, columns(observations), params, NO_NUMBERS)
-            return draw(params, allowed, rng)
-
-        return sample
+        return self._sampler.bound(network, self._columns.of, n_rows, rng)
 
     def log_probs(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
         work, taken = np.empty(3 * len(params), np.float32), plain(actions.reshape(len(params), -1).T, 2)

@@ -1,6 +1,7 @@
 """Drawing actions in a kernel, with the numbers that NumPy would draw."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from sb3_softrl.agent.distributions import Categorical, Family
 from sb3_softrl.engines.fast.columns import plain
 from sb3_softrl.engines.fast.kernels import compiling
 from sb3_softrl.engines.fast.kernels.heads import CHOICE, HEAD, NORMAL, SQUASHED
-from sb3_softrl.engines.fast.network import NO_MASKS
+from sb3_softrl.engines.fast.network import NO_MASKS, NO_NUMBERS, CompiledNetwork
 
 _INDEX = np.dtype(np.int64)
 
@@ -27,7 +28,7 @@ class Sampler:
         )
         self._choices = self.heads[: self._size]
         # The last generator, which is kept alive, and its two addresses.
-        self._source: tuple[Any, ...] = None, 0, 0
+        self._source: tuple[Any, ...] = None, (0, 0)
 
     def draw(
         self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator, scale: float = 1.0
@@ -40,6 +41,30 @@ class Sampler:
         choices = self._choose(plain(params[:, : self._n_logits], 2), masks, rng, scale)
         return np.concatenate([choices, self._spread(plain(params[:, self._n_logits :], 2), rng)], 1, dtype=np.float32)
 
+    def bound(
+        self, network: CompiledNetwork, columns: Callable[[Any], np.ndarray], n_rows: int, rng: np.random.Generator
+    ) -> Callable[[Any, Any], np.ndarray]:
+        """From ``n_rows`` observations and their masks to actions, with all else looked up beforehand."""
+        params, net, heads = np.empty((n_rows, network.n_outputs), np.float32), network.mlp, self._choices
+        evaluate, act, (function, state) = self._kernels.evaluate, self._kernels.act, self._addresses(rng)
+
+        def sample(observations: Any, masks: np.ndarray | None) -> np.ndarray:
+            evaluate(net, columns(observations), params, NO_NUMBERS)
+            return self.draw(params, masks, rng)
+
+        def choose(observations: Any, masks: np.ndarray | None, _kept_alive: Any = rng) -> np.ndarray:
+            choices, allowed = np.empty(n_rows, _INDEX), NO_MASKS if masks is None else plain(masks, 2, bool)
+            act(net, columns(observations), params, heads, allowed, function, state, choices)
+            return choices
+
+        return choose if self._single else sample
+
+    def _addresses(self, rng: np.random.Generator) -> tuple[int, int]:
+        if rng is not self._source[0]:
+            interface: Any = rng.bit_generator.ctypes
+            self._source = rng, (ctypes.cast(interface.next_double, ctypes.c_void_p).value, interface.state_address)
+        return self._source[1]
+
     def _spread(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         actions = rng.standard_normal((len(params), self._n_normals), np.float32)
         self._kernels.add_noise(params, actions)
@@ -48,11 +73,7 @@ class Sampler:
     def _choose(
         self, params: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator, scale: float
     ) -> np.ndarray:
-        known, function, state = self._source
-        if rng is not known:
-            interface: Any = rng.bit_generator.ctypes
-            function, state = ctypes.cast(interface.next_double, ctypes.c_void_p).value, interface.state_address
-            self._source = rng, function, state
+        function, state = self._addresses(rng)
         choices = np.empty(len(params) * self._size, _INDEX)
         allowed = NO_MASKS if masks is None else plain(masks, 2, bool)
         self._kernels.choose(self._choices, params, allowed, scale, function, state, choices)

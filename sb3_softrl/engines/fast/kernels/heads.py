@@ -8,6 +8,7 @@ import numpy as np
 from numpy import float32
 
 from sb3_softrl.agent.distributions import HALF_LOG_2PI, NODES, WEIGHTS
+from sb3_softrl.engines.fast.kernels import mlp
 from sb3_softrl.engines.fast.kernels.activations import HALF, ONE, TWO, ZERO, exp, tanh
 from sb3_softrl.engines.fast.kernels.compiling import array, inner, kernel, summing
 from sb3_softrl.engines.fast.kernels.machine import Floats, at, next_uniform, start_of
@@ -164,6 +165,22 @@ def choose(
                 if (len(masks) == 0 or masks[row, k]) and (chosen < 0 or noisy > best):
                     chosen, best = k - heads[d].first, noisy
             out[row * len(heads) + d] = max(chosen, 0)
+
+
+@kernel(mlp.MLP, ROWS, ROWS, HEADS, MASKS, np.intp, np.intp, INDICES)
+def act(
+    net: mlp.Mlp,
+    columns: np.ndarray,
+    logits: np.ndarray,
+    heads: np.ndarray,
+    masks: np.ndarray,
+    draw: int,
+    state: int,
+    out: np.ndarray,
+) -> None:
+    """Evaluate and choose in one call, since a call costs as much as a small network does."""
+    mlp.evaluate(net, columns, logits, net.scratch[:0])
+    choose(heads, logits, masks, 1.0, draw, state, out)
 
 
 @kernel(ROWS, ROWS, float32, NUMBERS)

@@ -51,8 +51,12 @@ FLAGS = array(bool)
 
 @summing
 def _squared_norm(x: Floats, n: int) -> float:
-    """In double precision, since a gradient may be of any size before it is balanced."""
-    result = 0.0
+    """In double precision if need be, since a gradient may be of any size before it is balanced."""
+    quick, result = ZERO, 0.0
+    for k in range(n):
+        quick += x[k] * x[k]
+    if 1e-20 < quick < 1e30:
+        return np.float64(quick)
     for k in range(n):
         result += np.float64(x[k]) * np.float64(x[k])
     return result
