@@ -49,7 +49,7 @@ class ActorCriticAgent(Agent):
         warn_of_own_predict(policy, self._stock_class)
         # Unless a subclass has its own way, the heads are read directly: building SB3's distribution is slow.
         self._direct = policy.share_features_extractor and not any(map(self._overrides, _POLICY_METHODS))
-        self._own_forward = self._overrides("forward")
+        self._own_forward, self._own_head = self._overrides("forward"), self._overrides(_POLICY_METHODS[-1])
         self._own_evaluation = self._own_forward or self._overrides("evaluate_actions")
         self._shares_weights = policy.share_features_extractor and bool([*policy.features_extractor.parameters()])
         self.uses_sde = isinstance(distribution, sb3.StateDependentNoiseDistribution)
@@ -85,7 +85,7 @@ class ActorCriticAgent(Agent):
         return [params if name == "actor" else values.reshape(-1, 1) for name in names]
 
     def _forward(self, inputs: Any, actor: bool, critic: bool, actions: th.Tensor | None) -> tuple[Any, Any]:
-        policy = self.policy
+        policy: Any = self._modules["policy"]
         if actor and self._own_evaluation and actions is not None:  # SB3 trains a policy through this method.
             policy.action_dist.distribution = None
             values, _, _ = policy.evaluate_actions(inputs, actions if actions.ndim == 1 else actions.float())
@@ -114,8 +114,8 @@ class ActorCriticAgent(Agent):
         return params_of(left)
 
     def _head(self, latent: th.Tensor) -> th.Tensor:
-        policy = self.policy
-        if type(policy.action_dist) not in (*_GAUSSIANS, *_CHOICES) or self._overrides(_POLICY_METHODS[-1]):
+        policy: Any = self._modules["policy"]
+        if type(policy.action_dist) not in (*_GAUSSIANS, *_CHOICES) or self._own_head:
             return params_of(policy._get_action_dist_from_latent(latent))
         outputs = policy.action_net(latent)
         return th.cat([outputs, policy.log_std.expand(outputs.shape[0], -1)], dim=1) if self.family.box else outputs

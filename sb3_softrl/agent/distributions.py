@@ -140,6 +140,11 @@ class Categorical(Family):
     def mode(self, params: Array) -> Array:
         return params.argmax(1)
 
+    def log_prob(self, params: Array, actions: Array) -> Array:
+        if is_numpy(params):
+            return super().log_prob(params, actions)
+        return -library(params).nn.functional.cross_entropy(params, actions, reduction="none")  # One node, not three.
+
     def to_env(self, actions: Array) -> Array:
         return actions if self._as_drawn else astype(actions + self._start, self._dtype)
 

@@ -53,6 +53,7 @@ class Normalizer:
         #: For each parameter, a running sum of its gradients' squared norms, and that sum's weight. Engines keep it.
         self.gradient_sizes = np.zeros((0, 2))
         self._checksum: float | None = None
+        self._units: tuple[Any, Any] = None, None  # A frame, and its features' units as one array.
         self._followers: Collection[nn.Module] = ()
 
     def state(self) -> dict[str, Any]:
@@ -129,13 +130,15 @@ class Normalizer:
 
     def standardized(self, observations: Observations) -> Observations:
         """Computed in float64, since a mean may be far larger than the spread, as that of a timestamp is."""
-        if self.frame is self.identity or not self.reads_features:
+        if (frame := self.frame) is self.identity or not self.reads_features:
             return observations
+        if self._units[0] is not frame:
+            self._units = frame, np.array([frame.centre, frame.gain, -frame.limit, frame.limit])
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key, span in self.spans.items():
             part, xp = parts[key], library(parts[key])
-            centre, gain, limit = [like(part, units[span].reshape(part.shape[1:])) for units in self.frame[:3]]
-            parts[key] = astype(xp.minimum(xp.maximum((part - centre) * gain, -limit), limit), np.float32)
+            units = like(part, self._units[1][:, span].reshape(4, *part.shape[1:]))
+            parts[key] = astype(xp.minimum(xp.maximum((part - units[0]) * units[1], units[2]), units[3]), np.float32)
         return parts.get(None, parts)
 
     @property

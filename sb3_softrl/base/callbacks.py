@@ -39,10 +39,19 @@ def is_absent(callback: Any) -> bool:
     return type(callback) is callbacks.ConvertCallback and callback.callback is None
 
 
+def relays_locals(callback: Any) -> bool:
+    """Whether ``update_locals`` does more than write into the callback's own ``locals``."""
+    stock, kind = callbacks.BaseCallback, type(callback)
+    return (kind.update_locals, kind.update_child_locals) != (stock.update_locals, stock.update_child_locals)
+
+
 class Locals(dict[str, Any]):
     """SB3's ``locals``. The entries in ``lazy`` cost as much as a step of a small env, and are computed when read."""
 
     lazy: dict[str, Callable[[], Any]] = {}  # noqa: RUF012
+
+    def stored(self) -> dict[str, Any]:
+        return dict(super().items())
 
     def __missing__(self, key: str) -> Any:
         return self.lazy[key]()

@@ -437,7 +437,8 @@ class SoftModel(BaseAlgorithm):
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout usually overshoots the budget.
-        self._current_progress_remaining = max(0.0, 1 - num_timesteps / total_timesteps) if total_timesteps else 1.0
+        left = 1 - num_timesteps / total_timesteps if total_timesteps else 1.0
+        self._current_progress_remaining = left if left > 0 else 0.0
 
     def scheduled_value(self, name: str, least: float = -math.inf) -> float:
         """The present value of an argument that may be a number, a schedule or like ``"lin_0.1"``.

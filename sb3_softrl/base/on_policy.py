@@ -31,7 +31,7 @@ from sb3_softrl.agent.product import Product
 from sb3_softrl.agent.product_head import give_product_head, output_space
 from sb3_softrl.agent.recurrent import lstm_arguments
 from sb3_softrl.base.algorithm import SoftAlgorithm
-from sb3_softrl.base.callbacks import Locals, is_absent, is_passive
+from sb3_softrl.base.callbacks import Locals, is_absent, is_passive, relays_locals
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
@@ -58,7 +58,7 @@ from sb3_softrl.storage.archive import saved_state
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
 # Steps between two looks for the symptoms of a run that does not learn.
-_CHECKING_INTERVAL = 512
+_CHECKING_INTERVAL = 1024
 # Every policy takes masks here, so sb3-contrib's maskable ones stand for the plain ones.
 _UNMASKED = {
     maskable.MaskableActorCriticPolicy: "MlpPolicy",
@@ -369,22 +369,23 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         if not absent:
             callback.locals = seen = callback.locals if isinstance(callback.locals, Locals) else Locals(callback.locals)
             seen.lazy = {name: partial(actor.tensor, name) for name in ("obs_tensor", "values", "log_probs")}
+            seen.lazy["action_masks"] = lambda: actor.last_allowed
+            relayed = relays_locals(callback)
             callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         n_envs, sde_period, stopped, answering = env.num_envs, self.sde_sample_freq * self.use_sde, False, False
         try:
             for step in collector.run(record, actor.act, detailed=not absent, lent=not passive):
                 self.num_timesteps += n_envs
                 if not absent:
-                    new_obs, rewards, dones, infos = collector.results
-                    news = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos, "n_steps": step}
-                    news["actions"], news["clipped_actions"] = record.actions[step], collector.played
-                    news["action_masks"] = actor.last_allowed
-                    callback.update_locals(news)
-                    answering = True
+                    seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"] = results = collector.results
+                    seen["actions"], seen["clipped_actions"] = record.actions[step], collector.played
+                    seen["n_steps"], answering = step, True
+                    if relayed:
+                        callback.update_locals(seen.stored())
                     stopped, answering = not callback.on_step(), False
                     if stopped:
                         break
-                    self._last_obs, self._last_episode_starts = new_obs, dones
+                    self._last_obs, self._last_episode_starts = results[0], results[2]
                     if not passive:
                         if self._refresh(acting=True).agent is not actor.agent:
                             actor.follow(self._agent)
@@ -436,6 +437,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         record, temperature, normalizer = actor.record, self.current_temperature, self._agent.normalizer
         rewards = rollout_buffers.write(buffer, record, starts, record.n_steps, last=True)
         normalizer.unseen_steps += rewards.size
+        is_first = not normalizer.rewards.count
         due = normalizer.is_due or normalizer.rewards.is_surprised_by(rewards)
         if due and (real := record.real_rows()).size:
             self._measure_features(select_rows(flatten(select_rows(record.observations, slice(len(rewards)))), real))
@@ -453,7 +455,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         if due := due and real.size > 0:
             self._measure_rewards(rewards.ravel()[real], rollout.terminated.ravel()[real])
 
-        actor.follow(self._agent)
+        actor.agent = self._agent
         rollout, values, log_probs, last_values = actor.evaluate(rollout)
         log_ratios = log_probs - actor.log_priors(rollout) if temperature > 0 else 0.0
         rewards = rewards - temperature * log_ratios
@@ -464,7 +466,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         self.last_rollout = rollout = rollout_buffers.complete(buffer, rollout, rewards, values, log_probs)
         self._estimate_advantages(rollout, buffer, last_values)
         self.logger.record("train/temperature", temperature)
-        if due or (normalizer.rewards.count and self.num_timesteps % _CHECKING_INTERVAL < rewards.size):
+        if normalizer.rewards.count and (is_first or self.num_timesteps % _CHECKING_INTERVAL < rewards.size):
             self._check_symptoms(self._exploration(rollout, log_ratios))
         return last_values
 

@@ -39,9 +39,6 @@ class DirectSource:
     in silence, and loses the final observation of an env that reuses its array.
     """
 
-    #: The envs for which the next step is a reset and no transition.
-    resetting = None
-
     def __init__(self, env: Any) -> None:
         self._dummy, self._envs, self._space = env, list(enumerate(env.envs)), env.observation_space
         self._keys = None if env.keys == [None] else env.keys
@@ -50,6 +47,8 @@ class DirectSource:
         self._sizes = {
             path[0]: (int(np.prod(one.shape)), one.dtype.kind != "f") for path, one in leaves_of(self._space) if path
         }
+        #: The envs for which the next step is a reset and no transition.
+        self.resetting = None
         #: Whether someone reads every step's infos, and whether they may keep or change them.
         self.detailed = self.lent = False
         #: Whether the last step may have ended an episode, told of one, or given a bad reward.
@@ -60,7 +59,7 @@ class DirectSource:
         for index, env in self._envs:
             observation, reward, terminated, truncated, info = env.step(actions[index])
             rewards[index] = reward
-            if self.lent:
+            if info and self.lent:
                 info = {key: item if isinstance(item, _IMMUTABLE) else deepcopy(item) for key, item in info.items()}
             if terminated or truncated:
                 ends[index] = self.eventful = True
@@ -94,15 +93,21 @@ class DirectSource:
         check_layout(_NAME, self._space, observation)
         check_whole(_NAME, self._space, observation)
 
-    # Under wrappers, it stands in for the DummyVecEnv during a step.
+
+class _StandIn:
+    """Takes the place of a ``DummyVecEnv`` under its wrappers, during one step."""
+
+    def __init__(self, env: Any) -> None:
+        self._dummy, self.source = env, DirectSource(env)
+        self.source.detailed = True
 
     def step_wait(self) -> tuple[Any, ...]:
         dummy = self._dummy
-        observations = map_arrays(np.empty_like, dict(dummy.buf_obs) if self._keys else dummy.buf_obs[None])
+        observations = map_arrays(np.empty_like, dummy.buf_obs.get(None, dummy.buf_obs))
         rewards, ends = np.empty(dummy.num_envs, np.float32), np.zeros(dummy.num_envs, bool)
-        infos = self.step(dummy.actions, observations, rewards, ends)
+        infos = self.source.step(dummy.actions, observations, rewards, ends)
         check_finite("observation", observations)  # before a wrapper takes it into its statistics
-        if self.eventful:
+        if self.source.eventful:
             check_finite("reward", rewards)
             for index in ends.nonzero()[0].tolist():
                 check_finite("final observation", as_batch(infos[index]["terminal_observation"]), index)
@@ -129,9 +134,7 @@ class WrappedSource:
         self._env, self._normalizer = env, unwrap_vec_normalize(env)
         self._adapter = inner if isinstance(inner, VectorEnvAdapter) else None
         self._innermost = wrappers[-1] if wrappers else None
-        self._direct = DirectSource(inner) if wrappers and _is_plain_dummy(inner) else None
-        if self._direct is not None:
-            self._direct.detailed = True
+        self._direct = _StandIn(inner) if wrappers and _is_plain_dummy(inner) else None
         # Straight under VecNormalize, a bad number is found before it gets into the statistics.
         self._guarded = None if self._direct is not None and self._normalizer is self._innermost else self._normalizer
         self.detailed = self.lent = False
@@ -160,7 +163,7 @@ class WrappedSource:
         if self._direct is None:
             return self._env.step(actions)
         wrapper: Any = self._innermost
-        dummy, wrapper.venv, self._direct.lent = wrapper.venv, self._direct, self.lent
+        dummy, wrapper.venv, self._direct.source.lent = wrapper.venv, self._direct, self.lent
         try:
             return self._env.step(actions)
         finally:

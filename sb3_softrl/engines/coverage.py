@@ -156,7 +156,7 @@ class Fingerprint:
         self._size, self._addresses = sum(map(len, self._attributes)), self._read_addresses()
         # Torch numbers all the hooks of a process, so the count tells when to look for a new one.
         self._n_hooks, self._n_own_hooks = RemovableHandle.next_id, sum(map(len, self._forward_hooks))
-        self._matrices = [parameter for parameter in self._parameters if parameter.ndim > 1]
+        self._squares = [one for one in self._parameters if one.ndim > 1 and len(set(one.shape)) == 1]
         self._objects, self._facts = self._read_training()
 
     def _read_addresses(self) -> list[int]:
@@ -179,8 +179,8 @@ class Fingerprint:
             if sum(map(len, self._forward_hooks)) != self._n_own_hooks:
                 return False
             self._n_hooks = RemovableHandle.next_id
-        # A transpose or a strided view of a weight starts at the same address.
-        if self._read_addresses() != self._addresses or not all(map(th.Tensor.is_contiguous, self._matrices)):
+        strided = self._squares if acting else self._parameters  # A transpose starts at the same address.
+        if self._read_addresses() != self._addresses or not all(map(th.Tensor.is_contiguous, strided)):
             return False
         if self._alphas and any(alpha_of(module) != alpha for module, alpha in self._alphas):
             return False

@@ -1,6 +1,7 @@
 """Torch parameters as views of a flat NumPy vector, so that both libraries see one memory."""
 
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,8 +10,10 @@ from torch.autograd.graph import increment_version
 
 
 def aligned_zeros(size: int) -> np.ndarray:
-    # Torch aligns it for SIMD. No one else sees this tensor, so `share_memory()` cannot move it.
-    return th.zeros(size, dtype=th.float32, device="cpu").numpy()
+    """They start a cache line, for SIMD."""
+    spare = np.zeros(size + 15, np.float32)
+    start = -addressof(c_char.from_buffer(spare)) % 64 // 4
+    return spare[start : start + size]
 
 
 def adopt(view: np.ndarray, tensor: th.Tensor | None) -> th.Tensor:
