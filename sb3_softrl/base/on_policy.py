@@ -58,7 +58,7 @@ from sb3_softrl.storage.archive import saved_state
 SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
 # Steps between two looks for the symptoms of a run that does not learn.
-_CHECKING_INTERVAL = 1024
+_CHECKING_INTERVAL = 512
 # Every policy takes masks here, so sb3-contrib's maskable ones stand for the plain ones.
 _UNMASKED = {
     maskable.MaskableActorCriticPolicy: "MlpPolicy",

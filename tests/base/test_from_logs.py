@@ -95,7 +95,7 @@ def test_dict_observations_masks_and_pictures_are_imitated():
 @pytest.mark.filterwarnings("error")
 def test_offline_learning_reaches_the_exact_optimum_under_the_imitated_prior(engine, n_steps):
     habit = small("KLPPO", LOGS).imitate(LOGS, learning_rate=0.02)
-    settings = {"gamma": 0.9, "temperature": 0.5, "batch_size": 256, "learning_rate": "lin_0.02", "n_steps": n_steps}
+    settings = {"gamma": 0.9, "temperature": 0.5, "batch_size": 256, "learning_rate": "lin_0.1", "n_steps": n_steps}
     settings["policy_kwargs"] = {"net_arch": []}
     # As from a table: what followed an episode that was cut off is not known.
     data = replace(LOGS, final_observations=None)
