@@ -75,6 +75,8 @@ class Noise(gym.Env):
 def draw(space, rng):
     if isinstance(space, spaces.Dict):
         return {key: draw(part, rng) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(draw(part, rng) for part in space)
     if isinstance(space, spaces.Box):
         return np.asarray(rng.uniform(space.low, space.high)).astype(space.dtype)
     if isinstance(space, spaces.MultiBinary):

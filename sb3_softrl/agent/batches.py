@@ -14,9 +14,9 @@ class Steps(NamedTuple):
     """Steps as NumPy arrays, one per row."""
 
     observations: Any
-    """As the env gave them."""
+    """As ``predict`` takes them."""
     actions: Any
-    """Counted from 0. Box actions are as the policy drew them, before any clipping or squashing."""
+    """As the env took them."""
     rewards: Any
     """As the env gave them."""
     next_observations: Any

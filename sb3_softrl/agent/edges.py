@@ -106,17 +106,18 @@ class Edge:
 
     def _load(self, _: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *__: Any) -> None:
         keys, normalizer = [prefix + name for name in self._names], self._normalizer
-        if [getattr(state.get(key), "shape", None) for key in keys] != [one.shape for one in self.parameters]:
+        pairs = zip(keys, self.parameters, strict=True)
+        if not any(given := [getattr(state.get(key), "shape", None) == own.shape for key, own in pairs]):
             return
         frame, new = normalizer.identity, False
-        if (exact := metadata.get("standardized")) and len(exact["frame"][0]) == len(frame.centre):
+        if all(given) and (exact := metadata.get("standardized")) and len(exact["frame"][0]) == len(frame.centre):
             saved = Frame._make(as_numpy(one) if one.ndim else one.item() for one in exact["frame"])
             plain = self.converted(exact["weights"], saved, frame)
             # Unless someone has edited the plain weights, the exact ones stand for them.
             if all(th.allclose(state[key].to(one), one, 1e-6, 0) for key, one in zip(keys, plain, strict=True)):
                 frame, new = saved, exact["new"]
                 state.update(zip(keys, exact["weights"], strict=True))
-        normalizer.move(frame)
+        normalizer.move(frame, convert=True)  # The state dict may leave out other weights.
         normalizer.new = new
 
 

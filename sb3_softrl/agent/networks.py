@@ -1,7 +1,7 @@
 """How a network is declared, and how an engine sees one."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Network:
     """
 
     outputs: int = 1
-    hidden: Sequence[int] = (64, 64)
+    hidden: Sequence[int] | int = (64, 64)
     layer_norm: bool = False
     takes_action: bool = False
     target: bool = False
@@ -51,7 +51,8 @@ class Declared(nn.Module):
         if not isinstance(network, Network):
             raise TypeError(f"networks() must give a Network for each name, got {network!r} for {name!r}")
         self.n_actions = n_actions * flag(f"takes_action of {name!r}", network.takes_action)
-        widths = [integer(1)(f"each width of {name!r}", one) for one in (*network.hidden, network.outputs)]
+        hidden = network.hidden if isinstance(network.hidden, Iterable) else [network.hidden]
+        widths = [integer(1)(f"each width of {name!r}", one) for one in (*hidden, network.outputs)]
         layers: list[nn.Module] = []
         for n_in, n_out in pairwise([n_features + self.n_actions, *widths]):
             layers += [*([nn.LayerNorm(n_in)] if network.layer_norm else []), nn.ReLU()] if layers else []

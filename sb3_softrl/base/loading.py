@@ -144,6 +144,9 @@ def _load_weights(model: Any, archive: Archive, contents: Contents) -> None:
     state_dicts, tensor_names = model._get_torch_save_params()
     if params.keys() != set(state_dicts):
         raise ValueError(f"{archive.label} holds the weights {sorted(params)}, not {sorted(state_dicts)}")
+    if any(key.startswith("networks.") for key in params.get("policy", ())) and not model.networks():
+        name = archive.manifest["algorithm"]
+        raise ValueError(f"{archive.label} holds networks that {type(model).__name__} lacks. Use {name}.load(path).")
     try:
         model.set_parameters(params, device=model.device)
     except RuntimeError as error:

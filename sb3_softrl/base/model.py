@@ -178,13 +178,22 @@ class SoftModel(BaseAlgorithm):
         return steps.rewards
 
     def _checked_rewards(self, steps: Steps) -> np.ndarray:
-        rewards = self.rewards(steps._replace(rewards=steps.rewards.copy()))
+        if getattr(self._vec_normalize_env, "norm_reward", False):
+            raise ValueError(
+                f"{type(self).__name__}.rewards works in the env's units, and VecNormalize changes the reward's as it "
+                "goes. Pass it norm_reward=False: the model scales its values itself."
+            )
+        rewards = self.rewards(steps._replace(actions=self._as_played(steps.actions), rewards=steps.rewards.copy()))
         if not isinstance(rewards, np.ndarray) or rewards.shape != steps.rewards.shape:
             found = f"the shape {rewards.shape}" if isinstance(rewards, np.ndarray) else f"a {type(rewards).__name__}"
             raise ValueError(f"rewards() must return a NumPy array of the shape {steps.rewards.shape}, got {found}")
         if not np.isfinite(rewards := rewards.astype(np.float32)).all():
             raise NonFiniteError(f"A reward from rewards() is {rewards[~np.isfinite(rewards)][0]}")
         return rewards
+
+    def _as_played(self, actions: np.ndarray) -> np.ndarray:
+        """From the actions that are kept to the env's."""
+        return self._agent.to_env(actions)
 
     @property
     def prior(self) -> PriorArgument:
@@ -224,6 +233,8 @@ class SoftModel(BaseAlgorithm):
         self._setup_lr_schedule()
         if isinstance(self.info_keys, str) or not all(isinstance(key, str) for key in self.info_keys):
             raise TypeError(f"info_keys must be a tuple of names, such as ('cost',), got {self.info_keys!r}")
+        if not callable(self.networks):
+            raise TypeError("networks must be a method that returns a dict of Network")
         saved = vars(self).pop("_saved_parts", {})
         self._kept_normalizer.restore(saved.get("vec_normalize"))
         self._kept_normalizer.follow(self._vec_normalize_env)

@@ -200,6 +200,9 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         data = self._read(rows, self.n_steps)
         return data if data.actions.ndim == 1 else data._replace(actions=self._agent.layout.columns(data.actions))
 
+    def _as_played(self, actions: np.ndarray) -> np.ndarray:
+        return super()._as_played(self._agent.family.from_buffer(actions))
+
     @property
     def _network_temperature(self) -> float:
         """The τ that turns the network's Q into π."""

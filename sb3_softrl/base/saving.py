@@ -94,7 +94,8 @@ class SavingModel(SoftModel):
         :param print_system_info: Print the library versions of this process and of the file.
         :param force_reset: ``False`` goes on with the episodes in progress; ``env`` must then be the same object.
         :param safe: Run and import nothing on the file's word, and build nothing huge. ``False`` is for your own files.
-        :param kwargs: New values for the constructor's arguments.
+        :param kwargs: New values for the constructor's arguments. And for a model that was trained under
+            ``VecNormalize``, ``raw_observations``: whether ``predict`` is to normalise what it is given.
         """
         archive = Archive(path, safe)
         if print_system_info:

@@ -1,3 +1,3 @@
-"""Playing a policy into a dataset, and judging a policy from one."""
+"""Judging a policy from a dataset."""
 
 __all__: list[str] = []

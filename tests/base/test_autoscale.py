@@ -336,3 +336,14 @@ def test_a_constant_in_the_reward_changes_nothing_where_no_episode_terminates():
 
     assert policy(100)[2] > 0.4
     np.testing.assert_allclose(policy(100), policy(-3000), atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+@pytest.mark.parametrize("left_out", [0, 1, -1])
+def test_a_state_dict_with_a_gap_leaves_that_weight_as_it_was(name, left_out):
+    policy = small(name, Noise(spaces.Box(50, 60, (3,)), scale=100)).learn(32).policy
+    before = policy.state_dict()
+    given = {key: th.full_like(one, 0.5) for key, one in before.items() if key != list(before)[left_out]}
+    expected = {key: given.get(key, one.clone()) for key, one in before.items()}
+    policy.load_state_dict(given, strict=False)
+    th.testing.assert_close(dict(policy.state_dict()), expected)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3 import A2C, DQN
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
@@ -240,3 +241,28 @@ def test_the_logged_effective_sample_size_is_kishs(engine):
     expected = ratios.sum() ** 2 / (ratios**2).sum()
     assert model.logger.name_to_value["train/effective_sample_size"] == pytest.approx(expected, rel=1e-4)
     assert expected < 15.5
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+@pytest.mark.parametrize("kind", [spaces.Tuple, lambda parts: spaces.Dict(a=parts[0], b=parts[1])])
+def test_mlp_policy_serves_for_observations_of_several_parts(name, kind):
+    def trained(policy):
+        return weights(small(name, Noise(kind([spaces.Box(0, 1, (2,)), spaces.Discrete(3)])), policy).learn(32))
+
+    np.testing.assert_array_equal(trained("MlpPolicy"), trained("MultiInputPolicy"))
+
+
+def test_a_maskable_policy_class_stands_for_the_plain_one():
+    found = small("KLPPO", policy=MaskableActorCriticPolicy).learn(32)
+    np.testing.assert_array_equal(weights(found), weights(small("KLPPO").learn(32)))
+
+
+def test_a_caller_that_marks_episodes_but_drops_the_state_still_gets_a_memory():
+    model = small("KLPPO", Noise(action_space=spaces.Box(-1, 1, (1,))), "MlpLstmPolicy").learn(16)
+    steps, state, expected = list(zip(np.eye(3)[:, None], [[True], [False], [False]], strict=True)), None, []
+    for observation, start in steps:
+        action, state = model.predict(observation, state, np.array(start), deterministic=True)
+        expected.append(action)
+    found = [model.predict(one, None, np.array(start), deterministic=True)[0] for one, start in steps]
+    np.testing.assert_array_equal(found, expected)
+    assert found[2] != model.predict(steps[2][0], deterministic=True)[0]

@@ -12,7 +12,9 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
+import sb3_softrl
 from sb3_softrl import KLPPO, SoftDQN
 from sb3_softrl.base import Network
 from sb3_softrl.testing import check_algorithm
@@ -191,3 +193,40 @@ def test_distillation_learns_the_random_network_where_it_has_been():
 @pytest.mark.slow
 def test_distillation_finds_the_goal_of_mountain_car():
     assert EXAMPLE["goals_reached"](EXAMPLE["RND"], seed=10) > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "space"),
+    [
+        ("KLPPO", spaces.Box(1000, 9000, (2,))),
+        ("SoftQL", spaces.Box(1000, 9000, (2,))),
+        ("KLPPO", spaces.Discrete(3, start=5)),
+        ("SoftDQN", spaces.Discrete(3, start=5)),
+        ("SoftDQN", spaces.MultiDiscrete([2, 3], start=[4, -2])),
+    ],
+)
+def test_rewards_gets_the_actions_that_the_env_took(name, space):
+    given = []
+
+    def rewards(_, steps):
+        given.extend(steps.actions)
+        return steps.rewards
+
+    cls = type("Own", (getattr(sb3_softrl, name),), {"rewards": rewards})
+    settings = {"n_steps": 16, "batch_size": 8} if name == "KLPPO" else {"learning_starts": 8, "train_freq": 4}
+    cls("MlpPolicy", env := Noise(action_space=space), seed=0, **settings).learn(16)
+    distances = np.abs(np.array(given)[:, None] - np.array(env.actions)).reshape(len(given), 16, -1).max(axis=2)
+    assert distances.min(axis=1).max() < 0.01
+
+
+def test_rewards_refuses_a_reward_whose_units_drift():
+    cls = type("Own", (KLPPO,), {"rewards": lambda _, steps: steps.rewards - 1})
+    with pytest.raises(ValueError, match="norm_reward=False"):
+        cls("MlpPolicy", VecNormalize(make_vec_env(Noise)), n_steps=16, batch_size=8).learn(16)
+
+
+def test_the_parent_refuses_a_file_with_declared_networks():
+    cls = type("Own", (KLPPO,), {"networks": lambda _: {"cost": Network(hidden=4)}})
+    cls("MlpPolicy", Noise()).save(file := io.BytesIO())
+    with pytest.warns(UserWarning, match="its parent"), pytest.raises(ValueError, match=r"Use Own\.load"):
+        KLPPO.load(file)

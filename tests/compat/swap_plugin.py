@@ -17,6 +17,7 @@ LEFT_OUT = [
     ("test_save_load_env_cnn", "SoftPG REINFORCE", "it never wrote the files of SB3 < 1.7 that this repairs"),
     ("test_ppo_warnings", "KLPPO", "a batch of one is valid, and so is a short last minibatch"),
     ("test_save_load_(backward_compatible|clip_range_portable)", "KLPPO", "clip_range stays as it was given"),
+    (r"test_policy_hint\[MlpPolicy", "KLPPO", "its MlpPolicy takes Dict observations"),
     ("test_dict_nested", "KLPPO", "it takes nested observations"),
     ("test_gae_computation", "REINFORCE", "it has Monte Carlo returns, and no gae_lambda"),
     ("test_set_env|test_eval_friendly_error", "REINFORCE", "it finishes its episode, so it overshoots the step count"),
@@ -30,7 +31,8 @@ LEFT_OUT = [
 ]
 # These tests hold only for SB3's default hyper-parameters, so the class is given those.
 WITH_SB3S_DEFAULTS = "test_gae.py|test_identity.py|test_performance_her|test_save_load_policy|train_with_batch_norm"
-_NOT_SOFT = {"temperature": 0.0, "kl_coef": 0.0, "kl_target": None}
+WITH_SB3S_DEFAULTS += r"|test_state_dependent_noise\["
+_NOT_SOFT = {"temperature": 0.0, "kl_coef": 0.0, "kl_target": None, "autoscale": False}
 _PEERS = {name: getattr(stable_baselines3, name) for name in ("A2C", "DQN", "PPO")}
 
 
