@@ -81,11 +81,8 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 results: $(READY)
 	$(BIN)/python -m benchmarks.results
 	$(BIN)/python -m benchmarks.result_tables
+	$(BIN)/pip install --quiet -c constraints.txt minatar minigrid
 	$(BIN)/python -m benchmarks.defaults
-	$(BIN)/python -m benchmarks.defaults --env Acrobot-v1 --seeds 5
-	$(BIN)/python -m benchmarks.defaults --env Taxi-v4 --algo SoftDQN --seeds 5 --episodes 1000
-	$(BIN)/python -m benchmarks.q_options
-	$(BIN)/pip install --quiet -c constraints.txt minatar
 	$(BIN)/python -m benchmarks.pixels
 
 # Each pins its own Gymnasium, and imitation's needs NumPy 1.

@@ -1,47 +1,134 @@
-"""How well each algorithm learns with no arguments: python -m benchmarks.defaults [--env ID] [--seeds N]."""
+"""How well each class learns with no arguments, beside SB3's: python -m benchmarks.defaults. MiniGrid needs `minigrid`.
+
+Finished runs are kept, and not repeated.
+"""
 
 import argparse
+import json
+import pkgutil
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import stable_baselines3
 import torch as th
-from sb3_contrib.common.maskable.evaluation import evaluate_policy
-from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_softrl
-from sb3_softrl.envs import InfoActionMask
+from benchmarks.units import score
 
-NAMES = ["REINFORCE", "SoftPG", "KLPPO", "TRPO", "SoftDQN"]
+FIRST_SEED = 100  # The defaults were chosen on seeds below it.
+Q, ON_POLICY = ["SoftDQN", "DQN"], ["KLPPO", "TRPO", "PPO"]
+CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO"]
 
 
-def score(name, env_id, seed, episodes=20, **arguments):
-    """The mean return of the final policy's mode, on episodes that training did not see."""
-    masked = env_id.startswith("Taxi")
+class Task(NamedTuple):
+    env: str
+    classes: list
+    steps: int = 100_000
+    episodes: int = 50
+    seeds: int = 5
 
-    def make():
-        return InfoActionMask(gym.make(env_id)) if masked else gym.make(env_id)
 
-    model = getattr(sb3_softrl, name)("MlpPolicy", make(), seed=seed, device="cpu", **arguments).learn()
-    return evaluate_policy(model, make_vec_env(make, 10, seed=10_000 + 10 * seed), episodes, use_masking=masked)[0]
+TASKS = [
+    Task("CartPole-v1", CLASSES),
+    Task("Acrobot-v1", CLASSES),
+    Task("LunarLander-v3", [*Q, *ON_POLICY]),
+    Task("MountainCar-v0", Q),
+    Task("FrozenLake-v1", Q, episodes=1000),
+    Task("FrozenLake8x8-v1", Q, episodes=1000),
+    Task("CliffWalking-v1", Q, episodes=1),
+    Task("Taxi-v4", Q, episodes=500),
+    Task("MiniGrid-Empty-6x6-v0", Q, episodes=1),
+    Task("Corridor", [*Q, *ON_POLICY], episodes=1),
+    Task("Pendulum-v1", ON_POLICY),
+    Task("LunarLanderContinuous-v3", ON_POLICY),
+    Task("Pendulum-v1", ["SoftPG", "REINFORCE"], 500_000),
+    Task("Taxi-v4", ON_POLICY, 500_000, 500),
+    *(Task(f"{name}-v5", ON_POLICY, 1_000_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
+]
+
+
+class Corridor(gym.Env):
+    """The only reward is 25 moves to the right, and an episode has 50."""
+
+    observation_space, action_space = gym.spaces.Box(0, 25, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.place, self.time = max(0, self.place + 2 * int(action) - 1), self.time + 1
+        return np.float32([self.place]), float(self.place == 25), self.place == 25, self.time == 50, {}
+
+
+def make(name):
+    if name.startswith("MiniGrid"):
+        return pkgutil.resolve_name("minigrid.wrappers:ImgObsWrapper")(gym.make(f"minigrid:{name}"))
+    if name == "Corridor":
+        return Corridor()
+    return gym.make(name, max_episode_steps=200 if name.startswith("Cliff") else None)
+
+
+def run(job):
+    """The mean return of the final policy's mode, and the CPU seconds of training."""
+    name, env, steps, seed, episodes = job
+    warnings.simplefilter("ignore")
+    th.set_num_threads(1)
+    cls = getattr(stable_baselines3 if name in ("DQN", "PPO") else sb3_softrl, name)
+    model, start = cls("MlpPolicy", make(env), seed=seed, device="cpu"), time.process_time()
+    model.learn(steps)
+    seconds = time.process_time() - start
+    return score(make(env), lambda _, seen: model.predict(seen, deterministic=True)[0][()], episodes), seconds
+
+
+def figure(number):
+    return f"{number:,.{0 if abs(number) >= 10 or not number else 2}f}".replace("-", "−")
+
+
+def cell(runs):
+    """The mean and the worst seed."""
+    returns = [one for one, _ in runs]
+    return "" if not runs else figure(np.mean(returns)) + f" ({figure(min(returns))})" * (len(runs) > 1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algo", nargs="+", default=NAMES, choices=NAMES)
-    parser.add_argument("--env", default="CartPole-v1")
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=100, help="the defaults were tuned on seeds below 100")
-    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--algo", nargs="+", default=CLASSES, choices=CLASSES)
+    parser.add_argument("--env", nargs="+", help="run only these")
+    parser.add_argument("--seeds", type=int, default=5, help="run at most this many")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--keep", type=Path, default=Path("logs/defaults.jsonl"))
     options = parser.parse_args()
-    th.set_num_threads(1)
-    threshold = gym.spec(options.env).reward_threshold
-    for name in options.algo:
-        seeds = range(options.first_seed, options.first_seed + options.seeds)
-        scores = np.array([score(name, options.env, seed, options.episodes) for seed in seeds])
-        solved = f"{(scores >= threshold).sum()} of {len(scores)} reach {threshold:g}"
-        print(
-            f"{name:10} mean {scores.mean():7.1f}  worst {scores.min():7.1f}  {solved}  {scores.round(1)}", flush=True
-        )
+    jobs = [
+        (name, task.env, task.steps, FIRST_SEED + seed, task.episodes)
+        for seed in range(options.seeds)
+        for task in TASKS
+        for name in task.classes
+        if seed < task.seeds and name in options.algo and task.env in (options.env or [task.env])
+    ]
+    options.keep.parent.mkdir(parents=True, exist_ok=True)
+    with options.keep.open("a+") as file, ProcessPoolExecutor(options.jobs) as pool:
+        file.seek(0)
+        results = {tuple(job): result for job, result in map(json.loads, file)}
+        jobs = [job for job in jobs if job not in results]
+        for job, result in zip(jobs, pool.map(run, jobs), strict=True):
+            results[job] = result
+            print(json.dumps([job, result]), file=file, flush=True)
+
+    def runs(name, task):
+        return [result for job, result in results.items() if job[:3] == (name, task.env, task.steps)]
+
+    print("| env | steps |", " | ".join(CLASSES), "|\n|---|" + "--:|" * (len(CLASSES) + 1))
+    for task in TASKS:
+        print(f"| {task.env} | {task.steps // 1000:,}k |", " | ".join(cell(runs(name, task)) for name in CLASSES), "|")
+    seconds = ([spent for _, spent in runs(name, TASKS[0])] for name in CLASSES)
+    print("| CPU seconds on CartPole | |", " | ".join(f"{np.median(one):.1f}" if one else "" for one in seconds), "|")
 
 
 if __name__ == "__main__":

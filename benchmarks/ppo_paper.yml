@@ -12,3 +12,4 @@ default:
   gamma: 0.99
   gae_lambda: 0.95
   max_grad_norm: .inf
+  autoscale: false

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from benchmarks.worker import ROOT, Worker
 
 # Each side is given every hyper-parameter in which the libraries' defaults differ.
-PPO = {"clip_range": 0.2, "policy_kwargs": {"net_arch": [64, 64]}}
+ROLLOUTS = {"n_steps": 2048, "gae_lambda": 0.95}
+PPO = ROLLOUTS | {"clip_range": 0.2, "learning_rate": 3e-4, "policy_kwargs": {"net_arch": [64, 64]}}
+TRPO = ROLLOUTS | {"batch_size": 128, "target_kl": 0.01}
 A2C = {"n_steps": 5, "learning_rate": 7e-4, "gae_lambda": 1.0, "use_rms_prop": False, "normalize_advantage": False}
 DQN = {
     "learning_rate": 1e-4,
@@ -22,13 +24,18 @@ DQN = {
     "train_freq": 4,
     "gradient_steps": 1,
     "target_update_interval": 10_000,
+    "exploration_fraction": 0.1,
     "exploration_final_eps": 0.05,
     "policy_kwargs": {"net_arch": [64, 64]},
 }
 WIDE_DQN = DQN | {"batch_size": 128, "gradient_steps": 4, "policy_kwargs": {"net_arch": [256, 256]}}
-LSTM_PPO = {"clip_range": 0.2, "n_steps": 1024, "batch_size": 128, "use_sde": True, "sde_sample_freq": 4}
+LSTM_PPO = PPO | {"n_steps": 1024, "batch_size": 128, "use_sde": True, "sde_sample_freq": 4}
 LSTM_PPO["policy_kwargs"] = {"lstm_hidden_size": 64, "net_arch": [64]}
-CNN_PPO = {"clip_range": 0.2, "n_steps": 128, "batch_size": 32, "n_epochs": 4}
+CNN_PPO = PPO | {"n_steps": 128, "batch_size": 32, "n_epochs": 4, "policy_kwargs": {}}
+PRIORITIES = {"prioritized_replay": True, "batch_size": 64, "train_freq": 32, "gradient_steps": 16}
+PRIORITIES["target_update_interval"] = 500
+# What only ours take, so that two commits do the same work whatever their defaults are.
+OWN = {"KLPPO": {"kl_target": 0.01}, "SoftPG": {"temperature": 0.01}, "SoftDQN": {"temperature": 0.3}}
 
 
 class Row(NamedTuple):
@@ -50,7 +57,10 @@ class Row(NamedTuple):
             return self._replace(arguments=self.arguments | {"prioritized_replay": False}).job("ours", seed)
         if side in ("ours", "commit"):
             cls = "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
-            return side, job | {"cls": cls, "arguments": self.arguments | {"engine": self.engine}}
+            return side, job | {
+                "cls": cls,
+                "arguments": self.arguments | OWN.get(self.ours, {}) | {"engine": self.engine},
+            }
         if ":" in side:
             return "sbx" if side.startswith("sbx") else "ours", job | {"cls": side}
         return "ours" if side == "bare" else side, job | {"what": side}
@@ -72,8 +82,8 @@ ROWS = {
     ),
     "hopper": Row("KLPPO", "Hopper-v5", PPO, 2048, 6144, ["bare", SB3_PPO]),
     "warehouse": Row("KLPPO", "Warehouse", PPO, 4096, 4096, ["sb3_contrib:MaskablePPO"], "Dict, masks"),
-    "trpo": Row("TRPO", "CartPole-v1", {}, 2048, 8192, ["sb3_contrib:TRPO"]),
-    "soft_pg": Row("SoftPG", "CartPole-v1", {}, 2048, 20_000, ["bare"], "its defaults"),
+    "trpo": Row("TRPO", "CartPole-v1", TRPO, 2048, 8192, ["sb3_contrib:TRPO"]),
+    "soft_pg": Row("SoftPG", "CartPole-v1", {"gae_lambda": 1.0}, 2048, 20_000, ["bare"], "128 steps a rollout"),
     "a2c": Row(
         "SoftPG",
         "CartPole-v1",
@@ -95,7 +105,7 @@ ROWS = {
     "priorities": Row(
         "SoftDQN",
         "CartPole-v1",
-        {"prioritized_replay": True},
+        PRIORITIES,
         2000,
         10_000,
         ["uniform"],

@@ -1,4 +1,5 @@
 # KLPPO. A key that is left out takes the default of the class.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
 default:
   policy: MlpPolicy
@@ -17,6 +18,8 @@ atari:
   learning_rate: lin_2.5e-4
   clip_range: lin_0.1
   ent_coef: 0.01
+  gae_lambda: 0.95
+  kl_target: 0.01
 
 CartPole-v1:
   policy: MlpPolicy
@@ -36,6 +39,7 @@ Acrobot-v1:
   learning_rate: lin_3e-3
   kl_target: 0.02
   policy_kwargs: "dict(net_arch=[128, 128])"
+  autoscale: false
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -47,6 +51,8 @@ MountainCar-v0:
   n_epochs: 6
   gae_lambda: 0.98
   learning_rate: lin_2e-3
+  kl_target: 0.01
+  autoscale: false
 
 # The policy hovers for a long while before it learns to stop its engines, and longer with gamma nearer 1.
 LunarLander-v3:
@@ -61,6 +67,7 @@ LunarLander-v3:
   gae_lambda: 0.95
   kl_target: 0.02
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  autoscale: false
 
 # At temperature 0 the policy can narrow at full torque, and unlearn the task.
 Pendulum-v1:
@@ -76,6 +83,7 @@ Pendulum-v1:
   learning_rate: lin_3e-3
   kl_target: 0.02
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  autoscale: false
 
 # These two hide the velocities, so they need memory. The settings are those of rl-zoo's ppo_lstm.
 CartPoleNoVel-v1:
@@ -91,6 +99,8 @@ CartPoleNoVel-v1:
   learning_rate: lin_0.001
   clip_range: lin_0.2
   policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
+  kl_target: 0.01
+  autoscale: false
 
 PendulumNoVel-v1:
   policy: MlpLstmPolicy
@@ -108,6 +118,8 @@ PendulumNoVel-v1:
   use_sde: true
   sde_sample_freq: 4
   policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
+  gae_lambda: 0.95
+  autoscale: false
 
 Hopper-v5:
   policy: MlpPolicy
@@ -120,6 +132,8 @@ Hopper-v5:
   learning_rate: lin_6e-4
   kl_target: 0.02
   policy_kwargs: "dict(log_std_init=-1)"
+  gae_lambda: 0.95
+  autoscale: false
 
 Walker2d-v5:
   policy: MlpPolicy
@@ -132,6 +146,8 @@ Walker2d-v5:
   learning_rate: lin_4e-4
   kl_target: 0.02
   policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
+  gae_lambda: 0.95
+  autoscale: false
 
 HalfCheetah-v5:
   policy: MlpPolicy
@@ -146,3 +162,4 @@ HalfCheetah-v5:
   gae_lambda: 0.92
   kl_target: 0.02
   policy_kwargs: "dict(log_std_init=-1)"
+  autoscale: false

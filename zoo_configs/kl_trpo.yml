@@ -1,4 +1,5 @@
 # TRPO. A key that is left out takes the default of the class.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
 default:
   policy: MlpPolicy
@@ -18,6 +19,8 @@ Acrobot-v1:
   target_kl: lin_0.05
   n_critic_updates: 20
   learning_rate: lin_3e-3
+  batch_size: 128
+  autoscale: false
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -30,6 +33,8 @@ MountainCar-v0:
   cg_damping: 0.03
   n_critic_updates: 20
   learning_rate: lin_3e-3
+  batch_size: 128
+  autoscale: false
 
 # The prior favours action 0, which fires no engine: an episode ends only once the lander is at rest.
 LunarLander-v3:
@@ -46,6 +51,8 @@ LunarLander-v3:
   n_critic_updates: 20
   learning_rate: lin_3e-3
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  batch_size: 128
+  autoscale: false
 
 # At temperature 0 the policy can narrow before it has learned to swing up.
 Pendulum-v1:
@@ -61,6 +68,8 @@ Pendulum-v1:
   n_critic_updates: 20
   learning_rate: lin_3e-3
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  batch_size: 128
+  autoscale: false
 
 Hopper-v5:
   policy: MlpPolicy
@@ -75,6 +84,8 @@ Hopper-v5:
   cg_damping: 0.05
   learning_rate: lin_1e-3
   policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
+  gae_lambda: 0.95
+  autoscale: false
 
 # At gamma 0.99 some seeds learn to sprint and fall.
 Walker2d-v5:
@@ -91,6 +102,8 @@ Walker2d-v5:
   cg_damping: 0.1
   learning_rate: lin_1e-3
   policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
+  gae_lambda: 0.95
+  autoscale: false
 
 HalfCheetah-v5:
   policy: MlpPolicy
@@ -107,3 +120,4 @@ HalfCheetah-v5:
   cg_damping: 0.03
   learning_rate: lin_2e-3
   policy_kwargs: "dict(log_std_init=-1, activation_fn=nn.ReLU)"
+  autoscale: false

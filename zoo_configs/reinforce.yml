@@ -1,4 +1,5 @@
 # REINFORCE. A key that is left out takes the default of the class.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
 default:
   policy: MlpPolicy
@@ -14,6 +15,7 @@ Acrobot-v1:
   n_steps: 512
   baseline: mean
   learning_rate: lin_5e-3
+  autoscale: false
 
 LunarLander-v3:
   policy: MlpPolicy
@@ -24,6 +26,7 @@ LunarLander-v3:
   gamma: 0.995
   learning_rate: lin_3e-3
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  autoscale: false
 
 Hopper-v5:
   policy: MlpPolicy
@@ -35,6 +38,7 @@ Hopper-v5:
   learning_rate: lin_3e-3
   normalize_advantage: true
   policy_kwargs: "dict(log_std_init=-0.5)"
+  autoscale: false
 
 Walker2d-v5:
   policy: MlpPolicy
@@ -46,6 +50,7 @@ Walker2d-v5:
   learning_rate: lin_3e-3
   normalize_advantage: true
   policy_kwargs: "dict(log_std_init=-0.5)"
+  autoscale: false
 
 HalfCheetah-v5:
   policy: MlpPolicy
@@ -57,3 +62,4 @@ HalfCheetah-v5:
   learning_rate: lin_3e-3
   normalize_advantage: true
   policy_kwargs: "dict(log_std_init=-0.5)"
+  autoscale: false

@@ -1,13 +1,9 @@
 # SoftDQN. A key that is left out takes the default of the class.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
-# Against a uniform prior the entropy term is never a bonus, so it cannot pay to put off the end of an episode.
-# The rewards may be of any size, so ε explores and the temperature is small.
 default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  prior: uniform
-  temperature: 0.01
-  exploration_final_eps: 0.02
 
 # After rl-zoo's settings for DQN. Its scores are unmeasured. The buffer takes 6 GB when it is full.
 atari:
@@ -25,6 +21,7 @@ atari:
   gradient_steps: 1
   target_update_interval: 1000
   exploration_final_eps: 0.01
+  exploration_fraction: 0.1
 
 CartPole-v1:
   policy: MlpPolicy
@@ -38,6 +35,8 @@ CartPole-v1:
   batch_size: 128
   exploration_fraction: 0.1
   exploration_final_eps: 0.02
+  train_freq: 32
+  autoscale: false
 
 Acrobot-v1:
   policy: MlpPolicy
@@ -58,6 +57,7 @@ Acrobot-v1:
   exploration_fraction: 0.1
   exploration_final_eps: 0.0
   policy_kwargs: "dict(net_arch=[128, 128, 128])"
+  autoscale: false
 
 MountainCar-v0:
   policy: MlpPolicy
@@ -74,6 +74,7 @@ MountainCar-v0:
   learning_rate: lin_2e-3
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
+  autoscale: false
 
 # One step's action changes the return by little. Munchausen's term widens those gaps tenfold.
 LunarLander-v3:
@@ -94,6 +95,7 @@ LunarLander-v3:
   exploration_fraction: 0.1
   exploration_final_eps: 0.02
   policy_kwargs: "dict(net_arch=[128, 128])"
+  autoscale: false
 
 Taxi-v4:
   policy: MlpPolicy

@@ -1,11 +1,9 @@
 # SoftPG. A key that is left out takes the default of the class.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
-# Against a uniform prior the entropy term is never a bonus, so it cannot pay to put off the end of an episode.
 default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  prior: uniform
-  temperature: 0.001
 
 CartPole-v1:
   policy: MlpPolicy
@@ -24,6 +22,7 @@ Acrobot-v1:
   n_critic_updates: 8
   normalize_advantage: true
   policy_kwargs: "dict(net_arch=[64, 64, 64], optimizer_kwargs=dict(betas=(0.5, 0.99), eps=1e-5))"
+  autoscale: false
 
 # Adam's usual momentum of 0.9 follows the gradients of earlier policies, which slows learning here.
 LunarLander-v3:
@@ -40,6 +39,7 @@ LunarLander-v3:
   n_critic_updates: 16
   normalize_advantage: true
   policy_kwargs: "dict(activation_fn=nn.ReLU, optimizer_kwargs=dict(betas=(0.3, 0.99), eps=1e-5))"
+  autoscale: false
 
 Pendulum-v1:
   policy: MlpPolicy
@@ -54,3 +54,4 @@ Pendulum-v1:
   n_critic_updates: 8
   normalize_advantage: true
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
+  autoscale: false

@@ -1,5 +1,6 @@
 """PPO with an adaptive KL penalty (Schulman et al. 2017, section 4)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from sb3_softrl.objectives.policy_gradient import Surrogate
 
 __all__ = ["KLPPO"]
 
+# β answers only after an update, so one that passes this many times the target is shortened.
+_OVERSHOOT, _MOST_CUTS = 2.0, 20
 _IF_STALLED = (
     "Raise learning_rate or n_epochs. If train/value_loss is large, the critic takes up all of max_grad_norm: lower "
     "vf_coef, or keep autoscale=True."
@@ -29,8 +32,9 @@ class KLPPO(SoftOnPolicyAlgorithm):
 
     It takes the arguments of SB3's PPO, with no clipping unless ``clip_range`` is given, and these:
 
+    :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
     :param kl_coef: β at the start. With ``kl_target=None`` it is fixed, and may be a schedule.
-    :param kl_target: The KL per update that β is steered towards.
+    :param kl_target: The KL per update that β is steered towards. No update takes over twice that.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
@@ -61,12 +65,12 @@ class KLPPO(SoftOnPolicyAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: EnvArgument,
-        learning_rate: Schedulable = 3e-4,
-        n_steps: int = 2048,
+        learning_rate: Schedulable | None = None,
+        n_steps: int = 512,
         batch_size: int = 64,
         n_epochs: int = 10,
         gamma: float = 0.99,
-        gae_lambda: float = 0.95,
+        gae_lambda: float = 0.93,
         clip_range: Schedulable | None = None,
         clip_range_vf: Schedulable | None = None,
         normalize_advantage: bool = True,
@@ -87,7 +91,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
         _init_setup_model: bool = True,
         *,
         kl_coef: Schedulable = 1.0,
-        kl_target: Schedulable | None = 0.01,
+        kl_target: Schedulable | None = 0.015,
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
@@ -122,11 +126,18 @@ class KLPPO(SoftOnPolicyAlgorithm):
     def train(self) -> None:
         """Run the epochs on the collected rollout, then adapt β."""
         batch, objective = self._begin_update(), self._objective()
+        start = self._engine.weights("actor")
         losses = self._run_epochs(objective, batch)
         change = change_since(batch, self._engine)
         if self.kl_target is not None:
             target = self.scheduled_value("kl_target", 0)
             self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, target)
+            for _ in range(_MOST_CUTS):
+                if not change.kl > _OVERSHOOT * target:
+                    break
+                share = min(math.sqrt(1.5 * target / change.kl), 0.9)  # The KL is about quadratic in the step.
+                self._engine.set_weights("actor", start + share * (self._engine.weights("actor") - start))
+                change = change_since(batch, self._engine)
             self._check_step(change.kl, target, _IF_STALLED)
 
         self.logger.record("train/kl_coef", objective.kl_weight)

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
 
+from sb3_softrl.agent.distributions import by_part
+from sb3_softrl.agent.holding import with_holds
 from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
-from sb3_softrl.common.arguments import FRACTION, integer, number
+from sb3_softrl.common.arguments import FRACTION, integer, is_auto, number, optional, or_auto
 from sb3_softrl.common.arrays import Array, astype, library, like, pick
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.estimators.returns import tree_backup
+from sb3_softrl.estimators.soft_maximum import soft_maximum
 from sb3_softrl.objectives import adapt_temperature
 
 __all__ = ["SoftDQN"]
@@ -24,15 +27,31 @@ __all__ = ["SoftDQN"]
 _ENTROPY_GAIN = 0.005
 # A longer pause between updates changes τ no more than this many steps do.
 _STEERED_STEPS = 128
+# With temperature="auto", the network's τ is this share of the mean gap between a state's best and worst action. It is
+# measured on this many steps, once in this many gradient steps.
+_GAP_SHARE, _MEASURED_STEPS, _MEASURING_INTERVAL = 0.1, 256, 32
+# Munchausen's term then counts an action as at most this many of the network's τ below the state's value.
+_MOST_REGRET = 20.0
+# Rewards are rare if under this share of them differs from the rest.
+_RARE = 0.1
+# What None stands for, by the kind of temperature.
+_WITH_AUTO = {"munchausen": 0.9, "n_steps": 8, "exploration_final_eps": 0.01}
+_WITH_A_NUMBER = {"munchausen": 0.0, "n_steps": 1, "exploration_final_eps": 0.0, "exploration_fraction": 0.1}
+# With exploration_fraction=None, ε falls over this share of the budget, or over this many steps if they are more.
+_EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
+_STOCK_BUFFERS = None, ReplayBuffer, DictReplayBuffer
 
 
 class SoftDQN(SoftOffPolicyAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log Σₐ prior·exp(Q/τ)``, and acts by ``π = prior·exp((Q − V)/τ)``.
 
-    It takes the arguments of SB3's DQN, and these. ε is 0 unless ``exploration_final_eps`` is given; it then starts
-    at 1 by default. ``n_steps > 1`` is a tree backup, and ``policy_kwargs=dict(dueling=True)`` a dueling network.
+    It takes the arguments of SB3's DQN, and these. ``n_steps > 1`` is a tree backup, and
+    ``policy_kwargs=dict(dueling=True)`` a dueling network. Unless they are given, ``munchausen``, ``n_steps`` and
+    ``exploration_final_eps`` are 0.9, 8 and 0.01 with ``temperature="auto"``, and otherwise 0, 1 and 0. The MLP's two
+    layers are 128 wide with it, and otherwise 64.
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
+    :param exploration_fraction: With ``"auto"``, by default 30% of the budget, or 10,000 steps if they are more.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param munchausen: α, the weight of the log-policy that Munchausen DQN adds to the reward. 0 turns it off.
     :param double_q: In the targets, take π from the online network, and only Q from the target network.
@@ -40,6 +59,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     :param prioritized_replay_alpha: A step's priority is its error to this power.
     :param prioritized_replay_beta: The power of the importance weights at the start. It rises to 1 by the end.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
+        ``"auto"`` is for return alone: τ follows the advantages' scale, and a missing prior is the uniform one.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
@@ -47,20 +67,25 @@ class SoftDQN(SoftOffPolicyAlgorithm):
 
     _rules = SoftOffPolicyAlgorithm._rules | {
         "exploration_final_eps": FRACTION,
-        "exploration_fraction": FRACTION,
+        "exploration_fraction": optional(FRACTION),
         "exploration_initial_eps": FRACTION,
         "munchausen": number("at least 0 and below 1", lambda x: 0 <= x < 1),
         "n_steps": integer(1),
+        "temperature": or_auto(SoftOffPolicyAlgorithm._rules["temperature"]),
     }
 
     # Coarser than the base's: the noise in its Q-values is much of what explores at a small τ.
     _value_span = 20.0
+    _first_temperature = 0.3
 
     policy: DQNPolicy
     munchausen: float
-    exploration_fraction: float
+    exploration_fraction: float | None
     exploration_initial_eps: float
     exploration_final_eps: float
+    _rewards_are_rare = True
+    # For each env: the steps for which it still holds a random action, and that action; or nothing.
+    _holds: list[list[Any]] = []  # noqa: RUF012
 
     def __init__(
         self,
@@ -69,19 +94,19 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         learning_rate: Schedulable | None = None,
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,
-        batch_size: int = 64,
+        batch_size: int = 128,
         tau: float = 1.0,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 32,
-        gradient_steps: int = 16,
+        train_freq: int | tuple[int, str] = 16,
+        gradient_steps: int = 4,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 1,
-        target_update_interval: int = 500,
-        exploration_fraction: float = 0.1,
+        n_steps: int | None = None,
+        target_update_interval: int = 128,
+        exploration_fraction: float | None = None,
         exploration_initial_eps: float | None = None,
-        exploration_final_eps: float = 0.0,
+        exploration_final_eps: float | None = None,
         max_grad_norm: float = 10.0,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -91,9 +116,9 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        temperature: Schedulable = 0.3,
+        temperature: Schedulable = "auto",
         target_entropy: float | None = None,
-        munchausen: float = 0.0,
+        munchausen: float | None = None,
         double_q: bool = False,
         prioritized_replay: bool = False,
         prioritized_replay_alpha: float = 0.6,
@@ -102,18 +127,30 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
+        if target_entropy is not None and is_auto(temperature):
+            temperature = self._first_temperature
+        if n_steps is None and replay_buffer_class not in _STOCK_BUFFERS:
+            n_steps = 1
+        arguments, implied = dict(locals()), _WITH_AUTO if is_auto(temperature) else _WITH_A_NUMBER
+        arguments |= {name: value for name, value in implied.items() if arguments[name] is None}
         if exploration_initial_eps is None:
-            exploration_initial_eps = 1.0 if exploration_final_eps else 0.0
+            arguments["exploration_initial_eps"] = 1.0 if arguments["exploration_final_eps"] else 0.0
         self.exploration_schedule, self.exploration_rate = None, 0.0
-        super().__init__(**self._keep_own(locals()))
+        self._default_net_arch = [128, 128] if is_auto(temperature) else None
+        super().__init__(**self._keep_own(arguments))
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
-        if self.n_steps > 1 and self.replay_buffer_class not in (None, ReplayBuffer, DictReplayBuffer):
+        if self.n_steps > 1 and self.replay_buffer_class not in _STOCK_BUFFERS:
             raise ValueError(
                 f"n_steps={self.n_steps} reads consecutive steps from SB3's plain buffers, so it cannot be used with "
                 f"replay_buffer_class={self.replay_buffer_class}"
             )
+
+    def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
+        is_plain = policy_class in (DQNPolicy, MultiInputPolicy) and "features_extractor_class" not in policy_kwargs
+        widths = {"net_arch": self._default_net_arch} if is_plain else {}
+        return super()._make_policy(policy_class, widths | policy_kwargs)
 
     @property
     def _network_temperature(self) -> float:
@@ -128,12 +165,33 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         if self.n_steps > 1 and buffer is not None and not replay.is_stock(buffer):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
         super().train(gradient_steps, batch_size)
+        if is_auto(self.temperature) and self._n_updates % _MEASURING_INTERVAL < gradient_steps:
+            self._measure_task()
         if self.target_entropy is not None and n_collected:
             error = (self.target_entropy - self._entropy(n_collected)) / np.log(
                 [part.stop - part.start for part in self._agent.layout.parts]
             ).sum()
             change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
             self._adapted_temperature = adapt_temperature(self.current_temperature, change)
+
+    def _measure_task(self) -> None:
+        """Set τ by the scale of the advantages, and note whether rewards are rare."""
+        agent, steps = (
+            self._agent,
+            self._read(replay.draw_rows(self.replay_buffer, _MEASURED_STEPS, self._random.train)),
+        )
+        q = agent.outputs("q", steps.observations)
+        allowed = np.isfinite(np.asarray(agent.log_prior(steps.observations, steps.masks)))
+        best, worst = np.where(allowed, q, -np.inf), np.where(allowed, q, np.inf)
+        gap = np.mean([best[:, part].max(axis=1) - worst[:, part].min(axis=1) for part in agent.layout.parts])
+        self._adapted_temperature = _GAP_SHARE * float(gap) * (1 - self.munchausen)
+        self._rewards_are_rare = bool(np.mean(steps.rewards != np.median(steps.rewards)) < _RARE)
+        self._inform_agent()
+
+    def _bonus(self, advantages: Array) -> Array:
+        """Munchausen's term. ``τ·log(π/prior)`` is the advantage, which under a prior can be positive."""
+        floor = -_MOST_REGRET * self._agent.temperature if is_auto(self.temperature) else -1
+        return self.munchausen * advantages.clip(min=floor)
 
     def _targets(self, data: replay.Transitions, size: int) -> Array:
         """``y = r + γ·V(s')``, or its tree backup. The loss is ``(Q(s, a) − y)²``."""
@@ -152,16 +210,36 @@ class SoftDQN(SoftOffPolicyAlgorithm):
                 first_q, temperature, agent.log_prior(data.observations, data.masks)
             )
             own_values = self._engine.soft_values(q, temperature, log_prior) if self.double_q else values
-            # τ·log(π/prior) is the advantage. Under a prior it can be positive, so it is clipped from below only.
             advantages = [layout.taken(first_q, data.actions[:size]) - first_values, later_q - own_values[:n_later]]
-            rewards = rewards + self.munchausen * library(q).concatenate(advantages).clip(min=-1)
+            rewards = rewards + self._bonus(library(q).concatenate(advantages))
         if data.follows is None:
             return astype(rewards + discounts * values, np.float32)
         shares = pick(layout.policy(guide, temperature, log_prior)[:n_later], later.reshape(n_later, -1)).prod(axis=1)
         by_step = rewards, discounts, values, later_q, shares * like(q, data.follows)
         return astype(tree_backup(*(one.reshape(-1, size) for one in by_step)), np.float32)
 
+    def _plain_q(self, q: np.ndarray, log_prior: np.ndarray | None) -> np.ndarray:
+        if not self.munchausen:
+            return q
+        temperature = self._agent.temperature
+
+        def plain(own: np.ndarray, prior: np.ndarray | None) -> np.ndarray:
+            return own - self._bonus(own - soft_maximum(own, temperature, prior)[:, None])
+
+        return by_part(plain, self._agent.layout.parts, q, log_prior).astype(q.dtype)
+
     # ε-exploration.
+
+    def _choose(self, log_prior: np.ndarray | None, n_envs: int, warming_up: bool) -> np.ndarray:
+        """Where rewards are rare, single random actions cancel out, so each is held for a while."""
+        if not (self._rewards_are_rare and is_auto(self.temperature)):
+            return super()._choose(log_prior, n_envs, warming_up)
+        agent, share = self._agent, 1.0 if warming_up else self.exploration_rate
+        agent.__dict__["exploration_rate"] = 0.0
+        actions = super()._choose(log_prior, n_envs, warming_up)
+        if len(self._holds) != n_envs:
+            self._holds = [[] for _ in range(n_envs)]
+        return with_holds(self._holds, actions, share, agent, log_prior, self._random.train)
 
     @property
     def exploration_schedule(self) -> Callable[[float], float]:
@@ -177,11 +255,17 @@ class SoftDQN(SoftOffPolicyAlgorithm):
 
     def _linear_exploration(self, progress_remaining: float) -> float:
         elapsed, fraction = 1 - progress_remaining, self.exploration_fraction
+        if fraction is None:
+            budget = self._total_timesteps or 1
+            elapsed += self._earlier_steps / budget
+            fraction = max(_EXPLORING_SHARE, _FEWEST_EXPLORING / budget)
         ahead = 1 - elapsed / fraction if elapsed < fraction else 0.0
         return ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
 
     def _on_step(self) -> None:
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        for env in self._collector.ended if self._holds and self._collector else ():
+            self._holds[env] = []
         super()._on_step()
 
     def _inform_agent(self) -> None:

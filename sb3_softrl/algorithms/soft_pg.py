@@ -12,7 +12,17 @@ from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.on_policy import with_rms_prop
-from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, integer, optional, schedulable
+from sb3_softrl.common.arguments import (
+    FINITE,
+    NON_NEGATIVE,
+    POSITIVE,
+    flag,
+    integer,
+    is_auto,
+    optional,
+    or_auto,
+    schedulable,
+)
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.objectives import adapt_temperature
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -29,23 +39,26 @@ _INTEGRAL_GAIN, _PROPORTIONAL_GAIN, _SMOOTHING = 0.06, 6.0, 0.2
 _NEGLIGIBLE = 1e-2
 # log σ is one weight, so it moves more slowly than a network's logits do.
 _BOX_GAIN = 3.0
+# With temperature="auto", τ is this share of the advantages' spread.
+_SPREAD_SHARE = 0.01
 
 
 class SoftPG(SoftOnPolicyAlgorithm):
     """An actor-critic on ``r − τ·log(π/prior)``: future entropy is in the return and in the critic.
 
-    It takes the arguments of SB3's A2C, and these. The default ``temperature`` is 0.01, or 0 with ``use_sde``.
+    It takes the arguments of SB3's A2C, and these. The default ``temperature`` is ``"auto"``, or 0 with ``use_sde``.
 
     :param learning_rate: By default it falls in a line from 3e-3 to a twentieth of that, over at least 100,000 steps.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param n_critic_updates: Further steps for the critic alone after each update; by default one per 25 ``n_steps``.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
+        ``"auto"`` is for return alone: τ follows the advantages' scale, and a missing prior is the uniform one.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
-    _default_rate = 3e-3
+    _default_rate, _first_temperature = 3e-3, 0.01
     _rules = SoftOnPolicyAlgorithm._rules | {
         "ent_coef": schedulable(FINITE),
         "normalize_advantage": flag,
@@ -53,6 +66,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
         "use_rms_prop": flag,
         "vf_coef": NON_NEGATIVE,
         "n_critic_updates": optional(integer(0)),
+        "temperature": or_auto(SoftOnPolicyAlgorithm._rules["temperature"]),
     }
     _built_into = SoftOnPolicyAlgorithm._built_into | dict.fromkeys(["use_rms_prop", "rms_prop_eps"], "policy")
     _tied_to_weights = ("policy_kwargs", "use_rms_prop")
@@ -67,7 +81,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
         learning_rate: Schedulable | None = None,
         n_steps: int = 128,
         gamma: float = 0.99,
-        gae_lambda: float = 1.0,
+        gae_lambda: float = 0.9,
         ent_coef: Schedulable = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 3.0,
@@ -94,7 +108,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
         autoscale: bool = True,
     ) -> None:
         if temperature is None:
-            temperature = 0.0 if use_sde else 0.01
+            temperature = 0.0 if use_sde else "auto"
         if use_rms_prop:
             policy_kwargs = with_rms_prop(policy_kwargs, rms_prop_eps)
         super().__init__(**self._keep_own(locals()), batch_size=None, n_epochs=None)
@@ -114,6 +128,8 @@ class SoftPG(SoftOnPolicyAlgorithm):
         self._n_updates += 1
         if self.target_entropy is not None:
             self._adapt_temperature(batch, self.target_entropy)
+        elif is_auto(self.temperature):
+            self._adapted_temperature = _SPREAD_SHARE * float(batch.advantages.std())
         self._end_update(batch, [loss] if loss else [])
 
     def _adapt_temperature(self, batch: RolloutBatch, target: float) -> None:

@@ -38,6 +38,7 @@ from sb3_softrl.common.arguments import (
     check_device,
     check_verbose,
     copy_kwargs,
+    is_auto,
 )
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.extras import missing
@@ -62,6 +63,8 @@ EnvArgument = GymEnv | Dataset | str | None
 # A schedule runs out with each call of `learn`, so a loop of short calls would learn next to nothing. The default rate
 # decays over at least this many steps, and stops at this fraction of its start.
 _SHORTEST_DECAY, _RATE_FLOOR = 100_000, 0.05
+# Unless `log_std_init` is given, a Gaussian's σ starts at this share of the box's radius.
+_FIRST_SPREAD = 0.6
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +100,8 @@ class SoftModel(BaseAlgorithm):
     _action_spaces: ClassVar[tuple[type, ...]]
     # Where the rate starts with `learning_rate=None`.
     _default_rate: ClassVar[float] = 1e-3
+    # Where `target_entropy` starts to adapt τ from, in place of "auto".
+    _first_temperature: ClassVar[float]
     # With autoscale, the size of a large return in the units of the layer that gives values.
     _value_span: ClassVar[float]
     # Whether the loss depends on the env's rewards.
@@ -257,6 +262,7 @@ class SoftModel(BaseAlgorithm):
         self._rebuild()
         if self.autoscale and (radius := normalizer.fit_actions(self._agent.family)) is not None:
             log_std: Any = self.policy.log_std.detach()  # type: ignore[operator]
+            radius = radius * (1 if "log_std_init" in self.policy_kwargs else _FIRST_SPREAD)
             log_std += log_std.new_tensor(np.log(radius) if log_std.shape[-1] == len(radius) else np.log(radius).mean())
         if not saved:
             normalizer.vouch(list(self.policy.parameters()))
@@ -289,6 +295,8 @@ class SoftModel(BaseAlgorithm):
 
     def _check_combinations(self) -> None:
         """Refuse arguments that are valid alone but not together."""
+        if self.target_entropy is not None and is_auto(self.temperature):
+            self.temperature = self._adapted_temperature or self._first_temperature
         if self.target_entropy is not None and (is_schedule(self.temperature) or self.temperature == 0):
             raise ValueError(
                 f"target_entropy={self.target_entropy} adapts the temperature from a positive number on, "
@@ -324,7 +332,7 @@ class SoftModel(BaseAlgorithm):
         self._agent, self._engine = agent, agent.engine
 
     def _give_prior(self, agent: Any, argument: PriorArgument, cutoff: float) -> None:
-        prior = prior_for(agent, argument, cutoff)
+        prior = prior_for(agent, "uniform" if argument is None and is_auto(self.temperature) else argument, cutoff)
         if self.target_entropy is not None:
             prior.check_target_entropy(self.target_entropy, self.action_space)
         agent.prior = prior
@@ -351,7 +359,7 @@ class SoftModel(BaseAlgorithm):
         if changed := self._assignments.changed(self):
             check_arguments(self, {name: rule for name, rule in self._rules.items() if name in changed})
             self._check_combinations()
-            self._take_assignments(changed)
+            self._take_assignments(changed | self._assignments.changed(self))
             self._assignments = self._watch_arguments()
         if self._engine is None or not self._engine.serves(acting):
             self._rebuild()
@@ -385,6 +393,8 @@ class SoftModel(BaseAlgorithm):
             setattr(self, self._adapted[name], None)
         if "learning_rate" in changed and "lr_schedule" not in changed:
             self._setup_lr_schedule()
+        if "temperature" in changed and self.prior is None:
+            self._give_prior(self._agent, None, 0.0)
         if "seed" in changed:
             self.set_random_seed(self.seed)
         if changed & {"engine", "autoscale", "policy", "target_entropy"}:
@@ -473,10 +483,12 @@ class SoftModel(BaseAlgorithm):
 
     @property
     def current_temperature(self) -> float:
-        """The τ in force: the adapted one with ``target_entropy``, else ``temperature`` at this point of the run."""
+        """The τ in force: the adapted one with ``"auto"`` or ``target_entropy``, else the present ``temperature``."""
         if self.target_entropy is not None:
             return self._adapted_value("temperature", True)
         given = self.temperature  # This runs at every step, so a plain number takes a short cut.
+        if is_auto(given):
+            return self._adapted_temperature or 0.0
         return given if type(given) is float and 0 <= given < math.inf else self.scheduled_value("temperature", 0)
 
     def _update_learning_rate(self, optimizers: Any, whole: bool = False) -> None:
@@ -561,7 +573,7 @@ class SoftModel(BaseAlgorithm):
     def _doubts(self) -> Iterator[str]:
         """Warnings about settings that are allowed, but seldom meant."""
         normalizer, soft, space = self._vec_normalize_env, ever_positive(self.temperature), self.action_space
-        if soft and normalizer is not None and normalizer.norm_reward:
+        if soft and not is_auto(self.temperature) and normalizer is not None and normalizer.norm_reward:
             yield (
                 "temperature > 0 with VecNormalize(norm_reward=True): the temperature is in the units of the "
                 "normalised reward, whose scale drifts. Pass norm_reward=False for a fixed objective."
@@ -615,4 +627,6 @@ class SoftModel(BaseAlgorithm):
         progress = Progress(self.num_timesteps, self._total_timesteps, returns, rewards, self._agent.family, *settings)
         self._symptoms.check_rewards(progress, self.gamma, self.autoscale)  # type: ignore[attr-defined]
         if exploration is not None:
+            if is_auto(self.temperature):  # No τ is the user's to change.
+                progress, exploration = progress._replace(temperature=0.0), exploration._replace(bonus=0.0)
             self._symptoms.check_exploration(progress, exploration)

@@ -26,7 +26,7 @@ from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.base.offline_learning import check_result, hold_to_logs
 from sb3_softrl.base.replaying import ReplayingAlgorithm
 from sb3_softrl.base.symptoms import Exploration
-from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, flag
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, flag, is_auto
 from sb3_softrl.common.arrays import Array, as_numpy, astype, like
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, network_space, select_rows
@@ -54,7 +54,7 @@ _LOGS, _LONGEST_CALL = 100, 50
 class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     """Fits Q for discrete actions to :meth:`loss` on a replay buffer, and acts by ``π = prior·exp((Q − V)/τ)``.
 
-    The arguments are DQN's for the buffer, the target network and the optimizer, with SoftDQN's defaults, and these:
+    The arguments are DQN's for the buffer, the target network and the optimizer, and these:
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
     :param double_q: In the targets, take π from the online network, and only Q from the target network.
@@ -422,25 +422,30 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     @property
     def _step_bonus(self) -> float:
         """Under a prior, a soft value lies between the mean and the maximum of Q, whatever τ is."""
-        return self.current_temperature if self.prior is None else 0.0
+        return self.current_temperature if self.prior is None and not is_auto(self.temperature) else 0.0
 
     # Acting.
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        agent, rng = self._agent, self._random.train
-        log_prior = agent.log_prior(self._last_obs, self._last_masks)
-        if self.num_timesteps < learning_starts:
-            actions = agent.any_allowed(log_prior, n_envs, rng)
-        else:
-            q = self._engine.outputs("q", self._last_obs)
-            self._recent.append((q, log_prior))
-            self._untrained_steps += 1
-            self._unlogged_steps += 1
-            actions = agent.draw(q, log_prior, rng)
-        joint = agent.layout.joint
+        agent = self._agent
+        log_prior, joint = agent.log_prior(self._last_obs, self._last_masks), agent.layout.joint
+        actions = self._choose(log_prior, n_envs, self.num_timesteps < learning_starts)
         return agent.family.to_env(actions), actions if joint is None else joint.codes[actions]
+
+    def _choose(self, log_prior: np.ndarray | None, n_envs: int, warming_up: bool) -> np.ndarray:
+        if warming_up:
+            return self._agent.any_allowed(log_prior, n_envs, self._random.train)
+        q = self._engine.outputs("q", self._last_obs)
+        self._recent.append((q, log_prior))
+        self._untrained_steps += 1
+        self._unlogged_steps += 1
+        return self._agent.draw(q, log_prior, self._random.train)
+
+    def _plain_q(self, q: np.ndarray, log_prior: np.ndarray | None) -> np.ndarray:
+        """``r + γ·V(s')``, from the network's outputs."""
+        return q
 
     def q_values(self, observation: Any, action_masks: Any = None) -> np.ndarray:
         """Q(observation, ·): (n_actions,), or (n, n_actions) for a batch. A masked action has ``-inf``.
@@ -449,7 +454,8 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         component, and these are the terms, laid out like a mask.
         """
         agent, observations, masks, batched = self._read_query(observation, action_masks)
-        q, joint = agent.outputs("q", observations), agent.layout.joint
+        q = self._plain_q(agent.outputs("q", observations), agent.log_prior(observations, masks))
+        joint = agent.layout.joint
         if masks is not None:
             q = np.where(masks if joint is None else joint.spread(~masks) == 0, q, -np.inf)
         return q if batched else q[0]

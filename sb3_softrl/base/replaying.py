@@ -62,6 +62,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
     _collecting = False
     # The steps that `collect_rollouts` is taking, while nobody can have changed anything between two of its calls.
     _collection: Iterator[RolloutReturn] | None = None
+    # Those in the buffer that `num_timesteps` does not count.
+    _earlier_steps = 0
     # The masks of `_last_obs`, while steps are being collected.
     _last_masks: np.ndarray | None = None
 
@@ -69,7 +71,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         super().__init__(**arguments, support_multi_env=True, sde_support=False)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collecting", "_collection", "_last_masks"]
+        return [*super()._excluded_save_params(), "_collecting", "_collection", "_earlier_steps", "_last_masks"]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_collection": None}
@@ -171,13 +173,38 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         :param reset_num_timesteps: ``False`` continues the count, and the episodes in progress.
         :param progress_bar: Show one.
         """
-        with self._learning(total_timesteps, log_interval) as (budget, interval):
-            name = tb_log_name or type(self).__name__
+        tb_log_name = tb_log_name or type(self).__name__
+        with self._learning(total_timesteps, log_interval) as (total_timesteps, log_interval):
             try:
                 self._collecting = True
-                return super().learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
+                total_timesteps, callback = self._setup_learn(
+                    total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+                )
+                callback.on_training_start(locals(), globals())
+                while self.num_timesteps < total_timesteps and self._collect_and_train(callback, log_interval):
+                    pass
+                callback.on_training_end()
             finally:
                 self._collecting, self._collection = False, None
+        return self
+
+    def _collect_and_train(self, callback: BaseCallback, log_interval: int | None) -> bool:
+        """As in SB3, except that the steps which the buffer has from earlier calls count towards the warm-up."""
+        env: Any = self.env
+        warm_up = self.learning_starts - self._earlier_steps
+        rollout = self.collect_rollouts(
+            env,
+            callback=callback,
+            train_freq=self.train_freq,
+            replay_buffer=self.replay_buffer,
+            action_noise=self.action_noise,
+            learning_starts=warm_up,
+            log_interval=log_interval,
+        )
+        n_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
+        if rollout.continue_training and self.num_timesteps > warm_up and n_steps > 0:
+            self.train(batch_size=self.batch_size, gradient_steps=n_steps)
+        return rollout.continue_training
 
     def _setup_learn(
         self,
@@ -190,6 +217,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         # SB3 resets the action noise, even where the episodes go on.
         noise = None if reset_num_timesteps or self._last_obs is None else copy.deepcopy(self.action_noise)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        self._earlier_steps = max(self.replay_buffer.size() * self.n_envs - self.num_timesteps, 0)
         if noise is not None and type(noise) is type(self.action_noise):
             vars(self.action_noise).update(vars(noise))
         return result

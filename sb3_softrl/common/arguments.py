@@ -121,3 +121,11 @@ def copy_kwargs(name: str, kwargs: Any) -> dict[str, Any]:
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"{name} must be a dict, got {kwargs!r}")
     return {key: copy_kwargs(key, item) if type(item) is dict else item for key, item in (kwargs or {}).items()}
+
+
+def is_auto(value: Any) -> bool:
+    return type(value) is str and value == "auto"
+
+
+def or_auto(rule: Rule) -> Rule:
+    return lambda name, value: value if is_auto(value) else rule(name, value)

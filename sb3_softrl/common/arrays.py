@@ -57,12 +57,16 @@ def softplus(array: Array) -> Array:
     return sys.modules["torch"].nn.functional.softplus(array)
 
 
+def by_column(rows: Array) -> Array:
+    """The same values. NumPy reduces many short rows far sooner if they are stored by column."""
+    return np.asfortranarray(rows) if is_numpy(rows) and rows.shape[-1] < 20 else rows
+
+
 def log_softmax(logits: Array) -> Array:
     """Along the last axis."""
     if not is_numpy(logits):
         return logits.log_softmax(dim=-1)
-    if logits.shape[-1] < 8:  # NumPy reduces many short rows far sooner if they are stored by column.
-        logits = np.asfortranarray(logits)
+    logits = by_column(logits)
     shifted = logits - largest(logits)
     shifted -= np.log(np.add.reduce(np.exp(shifted), axis=-1, keepdims=True))
     return shifted

@@ -18,4 +18,4 @@ def parse_schedule(text: str) -> LinearSchedule:
 
 def ever_positive(setting: Schedulable) -> bool:
     """Whether a setting is above 0 at any of 101 evenly spaced points of a run."""
-    return any(value_at(setting, percent / 100) > 0 for percent in range(100, -1, -1))
+    return setting == "auto" or any(value_at(setting, percent / 100) > 0 for percent in range(100, -1, -1))

@@ -2,7 +2,7 @@
 
 import math
 
-from sb3_softrl.common.arrays import Array, largest, library
+from sb3_softrl.common.arrays import Array, by_column, largest, library
 
 
 def soft_maximum(q: Array, temperature: float, log_prior: Array | None = None) -> Array:
@@ -31,6 +31,7 @@ def soft_logits(q: Array, temperature: float, log_prior: Array | None = None) ->
 
 def _logits(q: Array, temperature: float, log_prior: Array | None) -> tuple[Array, Array]:
     """An offset c, and ``log prior + (Q − c)/τ``. The offset keeps its exponential from overflowing or vanishing."""
+    q = by_column(q)
     if temperature > 0:
         tilted = q if log_prior is None else q + temperature * log_prior
         best = largest(tilted)

@@ -32,6 +32,8 @@ def upgrade_manifest(manifest: dict[str, Any]) -> None:
         for name, value in manifest.pop("with_classes", {}).items():
             state[name] = value
             del manifest["pickled"][name]
+        if "SoftDQN" in (manifest["algorithm"], *manifest["bases"]):  # Its networks had SB3's default size.
+            state["_default_net_arch"] = None
         if "autoscale" not in state:  # A model from before the argument existed trains on as it did.
             manifest["arguments"].setdefault("autoscale", False)
 

@@ -64,7 +64,8 @@ def test_the_kl_of_the_worked_example():
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
-def test_beta_follows_the_exact_kl(space, engine):
+def test_beta_follows_the_exact_kl(space, engine, monkeypatch):
+    monkeypatch.setattr("sb3_softrl.algorithms.kl_ppo._OVERSHOOT", np.inf)  # β goes by the KL before any shortening.
     model = small("KLPPO", Noise(action_space=space), kl_target=0.002, engine=engine.replace("numpy", "auto"))
     seen, factors = {}, set()
 

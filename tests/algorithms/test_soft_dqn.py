@@ -56,8 +56,11 @@ def test_munchausen_learns_the_soft_optimum_at_the_same_temperature(prior, n_ste
     arguments = {"temperature": 0.05, "learning_rate": "lin_0.2", "prior": prior, "n_steps": n_steps}
     model = fitted(lambda: TabularEnv(scaled), munchausen=0.6, **arguments)
     np.testing.assert_allclose(model.action_probabilities(STATES), plan.policy[:4], atol=0.03)
-    gaps = model.q_values(STATES) - model.soft_value(STATES)[:, None]
-    np.testing.assert_allclose(gaps, plan.advantage[:4] / (1 - 0.6), atol=0.03)
+    values = model.soft_value(STATES)[:, None]
+    np.testing.assert_allclose(
+        model.get_agent().outputs("q", STATES) - values, plan.advantage[:4] / (1 - 0.6), atol=0.03
+    )
+    np.testing.assert_allclose(model.q_values(STATES) - values, plan.advantage[:4], atol=0.012)
 
 
 def with_q(values, **arguments):

@@ -140,7 +140,7 @@ def test_double_q_takes_the_policy_from_the_online_network_and_q_from_the_target
 
 
 def test_a_dueling_networks_mean_q_is_its_value_head():
-    model = small("SoftDQN", **DUELING).learn(100)
+    model = small("SoftDQN", munchausen=0, **DUELING).learn(100)
     states = observations(model)
     value = model.q_net.q_net[:-1](th.tensor(states))[:, -1].detach()
     np.testing.assert_allclose(model.q_values(states).mean(axis=1), value, atol=1e-6)

@@ -29,7 +29,7 @@ def test_at_temperature_zero_it_makes_a2cs_update(space, use_rms_prop):
 
 
 def test_the_default_temperature_gives_way_to_gsde():
-    assert SoftPG("MlpPolicy", Noise(action_space=BOX), device="cpu").current_temperature > 0
+    assert SoftPG("MlpPolicy", Noise(action_space=BOX), device="cpu").temperature == "auto"
     assert SoftPG("MlpPolicy", Noise(action_space=BOX), use_sde=True, device="cpu").current_temperature == 0
 
 

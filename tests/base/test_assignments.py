@@ -126,7 +126,7 @@ def test_a_policy_that_load_cannot_build_is_saved_with_a_warning():
     with pytest.raises(ValueError, match="do not fit its policy_class and policy_kwargs"):
         load(file)
     (other := changed()).set_parameters(file)
-    np.testing.assert_array_equal(weights(other), weights(model))
+    th.testing.assert_close(other.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
 
 
 def test_a_model_whose_optimizer_was_regrouped_loads_its_weights():

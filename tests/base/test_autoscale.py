@@ -86,7 +86,7 @@ def test_moments_merge_to_those_of_all_the_steps():
 @pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", "SoftQL"])
 def test_once_the_units_have_settled_measuring_changes_nothing_that_the_networks_compute(name, engine):
     env = InUnits(env_for(name), [64, 0.1, 1], [900, 0, -30], 50.0)
-    model = brief(name, env, engine=engine).learn(1600)
+    model = brief(name, env, engine=engine, temperature=0.3).learn(1600)
     states, frame = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3))), model.get_agent().normalizer.frame
     before, model.learning_rate = outputs(model, states), 0.0
     env.factors, env.offsets, env.scale = 2 * env.factors, env.offsets + env.factors, 500.0
@@ -101,10 +101,14 @@ def test_a_timestamp_is_learned_from_like_the_seconds_since_its_start(name, engi
     def agent(start):
         space = spaces.Box(start, start + 60, (2,), np.float64)
         model = small(
-            name, Noise(space), engine=engine, policy_kwargs={"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}}
+            name,
+            Noise(space),
+            temperature=0.3,
+            engine=engine,
+            policy_kwargs={"net_arch": [8], "optimizer_kwargs": {"eps": 1e-2}},
         )
         model.learn(64).save(file := io.BytesIO())
-        states, twin = start + np.linspace([0, 60], [60, 10], 9), small(name, Noise(space))
+        states, twin = start + np.linspace([0, 60], [60, 10], 9), small(name, Noise(space), temperature=0.3)
         twin.set_parameters(model.get_parameters())
         found = [one.action_probabilities(states) for one in (model, sb3_softrl.load(file), twin)]
         np.testing.assert_allclose(found[1:], [found[0]] * 2, atol=1e-5)
@@ -310,7 +314,7 @@ def test_a_gaussian_starts_over_the_whole_of_a_far_box_and_finds_its_best_point(
     env = Bandit(spaces.Box(np.float32([100, -1e30]), np.float32([500, 1e30])), lambda a: -(((a[0] - 420) / 100) ** 2))
     model = KLPPO("MlpPolicy", env, 3e-3, n_steps=500, batch_size=125, kl_target=0.1, seed=0)
     start = model.action_distribution(np.zeros(1))
-    np.testing.assert_allclose([start.mean, start.stddev], [[300, 0], [200, 1]], rtol=1e-5)
+    np.testing.assert_allclose([start.mean, start.stddev], [[300, 0], [120, 0.6]], rtol=1e-5)
     assert model.learn(6000).predict(np.zeros(1), deterministic=True)[0][0] == pytest.approx(420, abs=25)
 
 

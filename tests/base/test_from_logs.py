@@ -146,7 +146,7 @@ def test_an_action_that_was_never_logged_is_never_taken_even_by_a_saved_or_expor
     model.prior = habit
     assert (model.action_probabilities(STATES)[:, 2] > 0).any()
     with pytest.warns(LearningWarning, match="ones that the dataset never has. Pass as prior"):
-        small("SoftDQN", data).learn_offline(data, 300)
+        small("SoftDQN", data, temperature=0.3).learn_offline(data, 300)
 
 
 def test_train_on_a_filled_buffer_updates_the_target_network(engine):
@@ -235,7 +235,9 @@ def test_a_fit_that_diverges_says_so_and_its_advice_works():
     table["end"] = rng.random(5000) < np.where(later < 20, 0.3, 0.02)
     roles = {"observation": ["x"], "action": "a", "reward": "r", "next_observation": ["later"], "terminated": "end"}
     data = Dataset.from_table(table, **roles)
+    settings = {"temperature": 0.3, "batch_size": 64, "seed": 0}
     with pytest.warns(LearningWarning, match="diverged.*Tanh"):
-        SoftDQN("MlpPolicy", data, seed=0).learn_offline(data, 3000)
-    advised = SoftDQN("MlpPolicy", data, policy_kwargs={"activation_fn": th.nn.Tanh}, seed=0).learn_offline(data, 3000)
+        SoftDQN("MlpPolicy", data, **settings).learn_offline(data, 3000)
+    advised = SoftDQN("MlpPolicy", data, policy_kwargs={"activation_fn": th.nn.Tanh}, **settings)
+    advised.learn_offline(data, 3000)
     assert advised.q_values(data.observations).max() < data.rewards.max() / (1 - advised.gamma)

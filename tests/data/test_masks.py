@@ -209,7 +209,7 @@ class Newest(ReplayBuffer):
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, Newest])
 def test_sampled_steps_come_with_their_masks_and_places_from_any_buffer(kind):
-    model = small("SoftDQN", make_vec_env(lambda: Doors(length=99), 3), replay_buffer_class=kind).learn(60)
+    model = small("SoftDQN", make_vec_env(lambda: Doors(length=99), 3), n_steps=1, replay_buffer_class=kind).learn(60)
     model.save_replay_buffer(file := io.BytesIO())
     assert b"sb3_softrl" not in file.getvalue() and kind.__name__.encode() in file.getvalue()
     model.load_replay_buffer(io.BytesIO(file.getvalue()))

@@ -39,7 +39,7 @@ def test_the_file_gives_predicts_actions(case, suffix, tmp_path, capfd):
     results = np.load(tmp_path / "out.npz")
     assert list(results) == (list(answers) if suffix == ".onnx" else ["action"])
     # Near a smooth peak, rounding decides whether the search takes its shortest step, a 2048th of the range.
-    slack = float(np.max(model.action_space.high - model.action_space.low)) / 2048 if case == "SoftQL with tanh" else 0
+    slack = float(np.max(model.action_space.high - model.action_space.low)) / 2048 if "SoftQL" in case else 0
     for name, result in results.items():
         assert_same(result, np.concatenate([answers[name][:1], answers[name]]), slack)
     if suffix == ".onnx":

@@ -79,7 +79,7 @@ def test_a_bad_batch_is_an_error_and_changes_no_weight(field, value, message):
 
 @pytest.mark.parametrize("action", [-1, 3, 2**40])
 def test_a_bad_action_in_the_replay_buffer_is_an_error(action):
-    model = small("SoftDQN", engine="numpy").learn(16)
+    model = small("SoftDQN", engine="numpy", temperature=0.3).learn(16)
     model.replay_buffer.actions[:] = action
     with pytest.raises(ValueError, match="outside the action space"):
         model.train(1, 8)

@@ -147,5 +147,5 @@ def test_target_entropy_moves_the_temperature(algo, lines, from_yaml):
 
 def test_munchausen_runs_the_network_at_a_higher_temperature(from_yaml):
     model = load_run(from_yaml("soft_dqn", "CartPole-v1", "munchausen: 0.9", "temperature: 3e-2").path)[0]
-    weights = np.exp(model.q_values(np.ones(4)) / 0.3)
+    weights = np.exp(model.get_agent().outputs("q", np.ones((1, 4)))[0] / 0.3)
     assert model.action_probabilities(np.ones(4)) == pytest.approx(weights / weights.sum(), abs=1e-5)

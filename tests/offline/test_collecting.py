@@ -64,7 +64,7 @@ def test_recorded_probabilities_are_the_frequencies_of_predict(build, env_class)
 @pytest.mark.parametrize(("logger_tau", "policy_tau"), [(0, 0), (0.1, 0.1), (0, 0.1)])
 def test_box_weights_hold_for_clipped_and_squashed_actions(logger_tau, policy_tau):
     env = Bandit(spaces.Box(-1, 0.5, (1,)), lambda action: action[0] ** 2)
-    logger = small("KLPPO", env, temperature=logger_tau)
+    logger = small("KLPPO", env, temperature=logger_tau, policy_kwargs={"log_std_init": 0})
     policy = small("KLPPO", env, temperature=policy_tau, policy_kwargs={"log_std_init": -0.7})
     data = Dataset.collect(logger, make_vec_env(lambda: copy(env), 20), 4000, seed=0)
     estimate = evaluate_offline(policy, data, method="importance")

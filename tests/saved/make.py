@@ -24,10 +24,10 @@ def models():
         "REINFORCE": small("REINFORCE", baseline="mean", learning_rate=LinearSchedule(0.01, 0.001, 1.0)),
         "SoftPG": small("SoftPG", target_entropy=0.5, prior=[0.2, 0.3, 0.5]),
         "KLPPO": small("KLPPO", normalized, temperature="lin_0.1", policy_kwargs=relu),
-        "TRPO": small("TRPO", temperature=0.5, prior=small("SoftDQN").learn(16)),
+        "TRPO": small("TRPO", temperature=0.5, prior=small("SoftDQN", temperature=0.3).learn(16)),
         "SoftDQN": small("SoftDQN", n_steps=2, munchausen=0.5, buffer_size=40),
         "SoftQL": small("SoftQL", buffer_size=40),
-        "SoftDQN_masked": small("SoftDQN", Rotating(), buffer_size=40),
+        "SoftDQN_masked": small("SoftDQN", Rotating(), temperature=0.3, buffer_size=40),
         "SoftQL_own_policy": small("SoftQL", policy=TwoComponents, buffer_size=40),
         "KLPPO_own_policy": small("KLPPO", policy=SharedBodyPolicy),
     }

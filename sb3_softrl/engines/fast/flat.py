@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 def aligned_zeros(size: int) -> np.ndarray:
     """They start a cache line, for SIMD."""
     spare = np.zeros(size + 15, np.float32)
-    start = -addressof(c_char.from_buffer(spare)) % 64 // 4
+    start = -addressof(c_char.from_buffer(spare.data)) % 64 // 4
     return spare[start : start + size]
 
 
