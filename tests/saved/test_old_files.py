@@ -50,10 +50,9 @@ def test_a_saved_replay_buffer_keeps_its_masks(folder):
     model = load(folder / "SoftDQN_masked.zip", Rotating(), temperature=0.0, learning_rate=0.0, gamma=0.5)
     model.load_replay_buffer(folder / "SoftDQN_masked.pkl")
     model.learn(0)
-    for network in (model.q_net, model.q_net_target):
-        for parameter in network.parameters():
-            parameter.data.zero_()
-    model.q_net_target.q_net[-1].bias.data[0] = 100
+    state = {key: 0 * one for key, one in model.policy.state_dict().items()}
+    state["q_net_target.q_net.2.bias"][0] = 100
+    model.policy.load_state_dict(state)
     model.replay_buffer.rewards[:] = 0
     model.train(1, 20_000)
     # An episode's next states are t = 1, ..., 8, of which 3 and 6 forbid action 0.
