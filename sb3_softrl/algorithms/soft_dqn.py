@@ -168,18 +168,15 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         if is_auto(self.temperature) and self._n_updates % _MEASURING_INTERVAL < gradient_steps:
             self._measure_task()
         if self.target_entropy is not None and n_collected:
-            error = (self.target_entropy - self._entropy(n_collected)) / np.log(
-                [part.stop - part.start for part in self._agent.layout.parts]
-            ).sum()
+            widest = np.log([part.stop - part.start for part in self._agent.layout.parts]).sum()
+            error = (self.target_entropy - self._entropy(n_collected)) / widest
             change = _ENTROPY_GAIN * error * min(n_collected, _STEERED_STEPS)
             self._adapted_temperature = adapt_temperature(self.current_temperature, change)
 
     def _measure_task(self) -> None:
         """Set τ by the scale of the advantages, and note whether rewards are rare."""
-        agent, steps = (
-            self._agent,
-            self._read(replay.draw_rows(self.replay_buffer, _MEASURED_STEPS, self._random.train)),
-        )
+        rows = replay.draw_rows(self.replay_buffer, _MEASURED_STEPS, self._random.train)
+        agent, steps = self._agent, self._read(rows)
         q = agent.outputs("q", steps.observations)
         allowed = np.isfinite(np.asarray(agent.log_prior(steps.observations, steps.masks)))
         best, worst = np.where(allowed, q, -np.inf), np.where(allowed, q, np.inf)
