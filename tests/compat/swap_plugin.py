@@ -31,7 +31,7 @@ LEFT_OUT = [
 ]
 # These tests hold only for SB3's default hyper-parameters, so the class is given those.
 WITH_SB3S_DEFAULTS = "test_gae.py|test_identity.py|test_performance_her|test_save_load_policy|train_with_batch_norm"
-WITH_SB3S_DEFAULTS += r"|test_state_dependent_noise\["
+WITH_SB3S_DEFAULTS += r"|test_state_dependent_noise\[|test_features_extractor_target_net"
 _NOT_SOFT = {"temperature": 0.0, "kl_coef": 0.0, "kl_target": None, "autoscale": False}
 _PEERS = {name: getattr(stable_baselines3, name) for name in ("A2C", "DQN", "PPO")}
 
