@@ -177,7 +177,7 @@ class AutogradEngine(Engine):
 
 
 def _flattened(tensors: Sequence[th.Tensor]) -> np.ndarray:
-    return as_numpy(th.cat([tensor.reshape(-1) for tensor in tensors]))
+    return as_numpy(th.cat([tensor.reshape(-1) for tensor in tensors])) if tensors else np.zeros(0, np.float32)
 
 
 def _any_batch(space: Any) -> Observations:

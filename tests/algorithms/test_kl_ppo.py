@@ -109,3 +109,12 @@ def test_a_fixed_beta_may_be_a_schedule():
 def test_target_kl_stops_the_epochs_early(engine):
     assert small("KLPPO", n_epochs=10, target_kl=1e-9, engine=engine).learn(16)._n_updates == 1
     assert small("KLPPO", n_epochs=10, target_kl=10.0, engine=engine).learn(16)._n_updates == 10
+
+
+def test_the_critic_trains_alone_under_a_frozen_actor():
+    model = small("KLPPO", autoscale=False)
+    for module in (model.policy.mlp_extractor.policy_net, model.policy.action_net):
+        module.requires_grad_(False)
+    actor, critic = (layer.weight.detach().clone() for layer in (model.policy.action_net, model.policy.value_net))
+    model.learn(32)
+    assert th.equal(model.policy.action_net.weight, actor) and not th.equal(model.policy.value_net.weight, critic)
