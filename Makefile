@@ -76,6 +76,7 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 	$(BIN)/python -m benchmarks.speed $(foreach peer,$(PEERS),--$(peer) .venv-$(peer)/bin/python)
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.logs_scale
+	$(BIN)/python -m benchmarks.tables
 
 # This takes hours. Run again, it keeps the finished runs in logs/results and resumes the others.
 results: $(READY)

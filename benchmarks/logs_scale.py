@@ -8,7 +8,8 @@ import time
 import warnings
 from pathlib import Path
 
-import duckdb
+import numpy as np
+import pandas as pd
 
 ROUNDS = 3
 METHODS = ["importance", "weighted", "per_decision", "weighted_per_decision"]
@@ -16,15 +17,17 @@ COLUMNS = {"observation": ["stock", "price", "lead", "day"], "action": "ordered"
 COLUMNS |= {"episode": "store", "probability": "p"}
 
 
-def write(path, n_rows):
+def log(n_rows):
     """Episodes of 50 steps, with labels for the actions."""
-    with duckdb.connect() as connection:
-        connection.execute("SET enable_progress_bar = false; SELECT setseed(0)").fetchall()
-        connection.sql(
-            "SELECT 's' || (i // 50) AS store, round(600 * random(), 1) AS stock, round(9 * random(), 2) AS price, "
-            "round(random(), 4) AS lead, i % 7 AS day, ['none', 'few', 'some', 'many'][1 + floor(4 * random())::INT] "
-            f"AS ordered, round(100 * random(), 2) AS profit, 0.25 AS p FROM range({n_rows}) AS rows(i)"
-        ).write_csv(str(path))
+    rng, rows = np.random.default_rng(0), np.arange(n_rows)
+    columns = {"store": np.char.add("s", (rows // 50).astype(str)), "stock": rng.uniform(0, 600, n_rows).round(1)}
+    columns |= {"price": rng.uniform(0, 9, n_rows).round(2), "lead": rng.random(n_rows).round(4), "day": rows % 7}
+    columns |= {"ordered": rng.choice(["none", "few", "some", "many"], n_rows)}
+    return pd.DataFrame(columns | {"profit": rng.uniform(0, 100, n_rows).round(2), "p": 0.25})
+
+
+def write(path, n_rows):
+    log(n_rows).to_csv(path, index=False)
 
 
 def seconds(call):
@@ -42,8 +45,6 @@ def peak():
 
 
 def measure(path):
-    import pandas as pd
-
     from sb3_softrl import KLPPO, Dataset, evaluate_offline
 
     warnings.simplefilter("ignore")
@@ -56,17 +57,14 @@ def measure(path):
     judging = peak() - before
     # The policy's own forward pass, with nothing done to its outputs.
     forward = seconds(lambda: model.get_agent().params(data.observations, None))
-    ours, theirs = seconds(lambda: Dataset.from_table(path, **COLUMNS)), seconds(lambda: pd.read_csv(path))
+    ours = seconds(lambda: Dataset.from_table(path, **COLUMNS))
     memory = f"{arrays:,.0f} | {loading / arrays:.1f}× | {judging / arrays:.1f}×"
-    return f"| {len(data):,} | {ours:.2f} | {theirs:.2f} | {forward:.2f} | {extra - forward:.2f} | {memory} |"
+    return f"| {len(data):,} | {ours:.2f} | {forward:.2f} | {extra - forward:.2f} | {memory} |"
 
 
 if __name__ == "__main__":
-    print(
-        "| rows | `from_table`, s | `pandas.read_csv`, s | the policy, s | the slowest importance method, s more ",
-        end="",
-    )
-    print("| arrays, MiB | peak in reading | peak in estimating |\n|" + "--:|" * 8)
+    print("| rows | `from_table`, s | the policy, s | the slowest importance method, s more ", end="")
+    print("| arrays, MiB | peak in reading | peak in estimating |\n|" + "--:|" * 7)
     with tempfile.TemporaryDirectory() as folder:
         for n_rows in map(int, sys.argv[1:] or [10**6, 10**7]):
             with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -156,12 +156,13 @@ class SoftAlgorithm(SavingModel):
         """Those of the table that the model has learned from: for each column of labels, the label of each code."""
         return copy.deepcopy((self._table or {}).get("labels", {}))
 
-    def encode(self, table: Any) -> np.ndarray:
+    def encode(self, table: Any, *, decimal: str | None = None) -> np.ndarray:
         """New rows of the table that the model has learned from, as a batch of observations for ``predict``.
 
         :param table: As for ``Dataset.encode``.
+        :param decimal: Likewise.
         """
-        return encode(table, (self._table or {}).get("columns", {}), self.labels, self.observation_space)
+        return encode(table, (self._table or {}).get("columns", {}), self.labels, self.observation_space, decimal)
 
     def _read_query(self, observation: Any, action_masks: Any = None) -> tuple[Any, Observations, Any, bool]:
         """The agent, what a caller passed as a batch of observations for it, its masks, and whether it was a batch."""

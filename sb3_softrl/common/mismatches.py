@@ -1,6 +1,7 @@
 """Saying how an observation differs from its space."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,9 @@ def check_finite(quantity: str, batch: Observations, first_env: int = 0) -> None
     if isinstance(batch, dict):
         for key, array in batch.items():
             check_finite(f"{quantity} {key!r}", array, first_env)
+    elif batch.dtype.kind == "O":
+        numbers = [cell if cell is None or isinstance(cell, Real) else 0 for cell in batch.flat]
+        check_finite(quantity, np.array(numbers, float).reshape(batch.shape), first_env)
     # A sum is the quickest test, in Python for a few numbers. It can overflow, so the exact one has the last word.
     elif batch.dtype.kind == "f" and not math.isfinite(
         sum(batch.ravel().tolist()) if batch.size < 32 else np.vdot(batch, batch)
@@ -83,8 +87,8 @@ class Ranges:
                 continue
             rows = values.reshape(-1, len(low))
             inside = (rows >= low) & (rows < stop)
-            if rows.dtype.kind == "f":
-                inside &= rows == rows.round()
+            if rows.dtype.kind in "fO":
+                inside &= rows % 1 == 0
             if not inside.all():
                 where, value = f", under {path[0]!r}," if path else "", values[inside.all(axis=1).argmin()]
                 raise SpaceError(f"{name}{where} is {value}, which lies outside its space, {leaf}")

@@ -1,19 +1,41 @@
 """From the columns of a table to observations, actions and episodes."""
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_softrl.common.extras import import_extra
 from sb3_softrl.datasets.members import bounds_of, choices_of, is_member, is_permitted
-from sb3_softrl.datasets.spelling import in_natural_order
-from sb3_softrl.datasets.tables import Column, Table
+from sb3_softrl.datasets.spelling import in_natural_order, spelled
+
+if TYPE_CHECKING:
+    from sb3_softrl.datasets.tables import Table
 
 Names = str | Sequence[str] | None
 # A network gives each integer code an input or an output of its own.
 MOST_CODES = 100_000
+# One of the two may have been logged in single precision.
+_are_close = partial(np.isclose, rtol=1e-6, atol=1e-6)
+
+
+class Column(NamedTuple):
+    """Numbers, or else each row's position in ``labels``."""
+
+    values: np.ndarray
+    labels: list[str] | None = None
+
+
+def _open(source: Any, names: Collection[str], decimal: str | None, every_row: bool = False) -> Table:
+    import_extra("pyarrow", "data")
+    from sb3_softrl.datasets.tables import Table
+
+    return Table(source, names, decimal, every_row)
 
 
 def _listed(argument: str, names: Names) -> list[str]:
@@ -29,85 +51,78 @@ def read_table(
     labels: Mapping[str, Sequence[Any]] | None,
     observation_space: spaces.Space | None,
     action_space: spaces.Space | None,
+    decimal: str | None,
+    time_format: str | None,
 ) -> dict[str, Any]:
     """The arguments of ``Dataset``. ``roles`` maps each of ``from_table``'s arguments to the columns that it names."""
     names = {role: _listed(role, columns) for role, columns in roles.items()}
-    known = {str(name): [_spelled(label) for label in listed] for name, listed in (labels or {}).items()}
+    known = {str(name).strip(): [spelled(one).strip() for one in listed] for name, listed in (labels or {}).items()}
     _check_arguments(names, known)
-    single = isinstance(roles["observation"], str)
-    is_vector = isinstance(observation_space, spaces.Box) or (observation_space is None and not single)
-    kinds = (
-        dict.fromkeys(names["episode"], "id")
-        | dict.fromkeys(names["time"], "time")
-        | dict.fromkeys([*names["terminated"], *names["masks"]], "flag")
-    )
-    kinds |= dict.fromkeys([*names["observation"], *names["next_observation"]], "feature" if is_vector else "choice")
-    kinds |= dict.fromkeys(names["action"], "choice") | dict.fromkeys(
-        [*names["reward"], *names["probability"]], "number"
-    )
-    table = Table(source, kinds)
-    columns = table.read(kinds, known)
-    order, lengths = _episodes(
-        [columns[name].values for name in names["episode"]], len(columns[names["action"][0]].values)
-    )
-    for name in names["time"]:
-        order = _in_time(table, name, columns[name].values, order, lengths)
-    for name in (name for name in kinds if kinds[name] == "id"):
-        del columns[name]
-    for name in (name for name in names["time"] if columns[name].labels):
-        raise ValueError(f"{table.name}: {name!r} is the time, so it cannot also be read as labels")
+    table = _open(source, dict.fromkeys(name for listed in names.values() for name in listed), decimal)
+    seen = [*names["observation"], *names["next_observation"]]
+    columns = {name: Column(*table.choices(name, known.get(name))) for name in [*seen, *names["action"]]}
     for pair in zip(names["observation"], names["next_observation"], strict=False):
         columns |= _with_shared_labels(table, {name: columns[name] for name in pair})
 
     actions, action_space = _values(table, columns, names["action"], action_space, "action_space")
-    if names["observation"]:
+    if seen:
         if observation_space is None:
-            both = [columns[name] for role in ("observation", "next_observation") for name in names[role]]
-            observation_space = _observation_space(table, names["observation"], both, single)
+            single = isinstance(roles["observation"], str)
+            observation_space = _observation_space(table, names["observation"], [columns[one] for one in seen], single)
         observations, _ = _values(table, columns, names["observation"], observation_space, "observation_space")
     else:
         observations, observation_space = np.zeros(len(actions), np.int64), spaces.Discrete(1)
-    fields = {"observations": observations, "actions": actions}
+    steps = {"observations": observations, "actions": actions}
     for name in names["reward"]:
-        fields["rewards"] = columns[name].values
+        steps["rewards"] = table.numbers(name)
     for name in names["probability"]:
-        values = fields["probabilities"] = columns[name].values
+        values = steps["probabilities"] = table.numbers(name)
         if isinstance(action_space, spaces.Box):
             table.require(name, values > 0, "the density of a logged action must be above 0")
         else:
             table.require(name, (values > 0) & (values <= 1), "the probability of a logged action must be in (0, 1]")
     if names["masks"]:
-        fields["masks"] = _masks(table, columns, names, action_space, actions)
+        steps["masks"] = _masks(table, columns, names, action_space, actions)
 
+    ids = table.ids(names["episode"]) if names["episode"] else np.arange(len(actions))
+    for name in names["time"]:
+        steps["times"] = table.times(name, time_format)
+    order, lengths = _order(ids, steps.get("times")), np.bincount(ids)
     last = np.cumsum(lengths) - 1 if isinstance(order, slice) else order[np.cumsum(lengths) - 1]
-    episodes = {"episode_lengths": lengths, "terminated": _terminated(table, columns, names, last)}
+    episodes = {"episode_lengths": lengths, "terminated": _terminated(table, names, last)}
+    for name in names["time"]:
+        is_new = _against_next(np.not_equal, steps["times"], steps["times"], order, last)
+        table.require(name, is_new, "another row of its episode has the same time")
+    for name, later in zip(names["observation"], names["next_observation"], strict=False):
+        rule = (
+            f"the next row of its episode has another {name!r}. If the rows are out of order, pass time=. If rows are "
+            "missing, leave out episode=, so that each row is a step of its own."
+        )
+        table.require(later, _against_next(_are_close, columns[later].values, columns[name].values, order, last), rule)
     if names["next_observation"]:
-        later, _ = _values(table, columns, names["next_observation"], observation_space, "observation_space")
-        episodes["final_observations"] = later[last]
-    found = {name: column.labels for name, column in columns.items() if column.labels is not None}
-    del columns, observations, actions
+        final, _ = _values(table, columns, names["next_observation"], observation_space, "observation_space")
+        episodes["final_observations"] = final[last]
     return {
         "observation_space": observation_space,
         "action_space": action_space,
-        **{key: fields.pop(key)[order] for key in list(fields)},
+        **{key: values[order] for key, values in steps.items()},
         **episodes,
-        "labels": found,
+        "labels": {name: column.labels for name, column in columns.items() if column.labels is not None},
         "columns": {role: names[role] for role in ("observation", "action")},
     }
 
 
 def encode(
-    source: Any, roles: Mapping[str, list[str]], labels: Mapping[str, list[str]], space: spaces.Space
+    source: Any, roles: Mapping[str, list[str]], labels: Mapping[str, list[str]], space: Any, decimal: str | None
 ) -> np.ndarray:
     if not (names := roles.get("observation")):
         raise ValueError("There is nothing to encode: the observations did not come from the columns of a table")
-    table = Table(source, names)
-    columns = table.read(dict.fromkeys(names, "choice"), {name: labels[name] for name in names if name in labels})
+    table = _open(source, names, decimal, every_row=True)
+    columns = {
+        name: Column(*table.choices(name, labels[name])) if name in labels else Column(table.numbers(name))
+        for name in names
+    }
     return _values(table, columns, names, space, "observation_space")[0]
-
-
-def _spelled(label: Any) -> str:
-    return str(label).lower() if isinstance(label, bool | np.bool_) else str(label).strip()
 
 
 def _check_arguments(names: dict[str, list[str]], labels: dict[str, list[str]]) -> None:
@@ -120,7 +135,7 @@ def _check_arguments(names: dict[str, list[str]], labels: dict[str, list[str]]) 
         raise ValueError(f"next_observation must name one column for each of {names['observation']}")
     if shared := set(names["action"]) & set(names["observation"]):
         raise ValueError(f"{min(shared)!r} is the action, so it cannot be part of the observation that came before it")
-    labelled = [*names["observation"], *names["next_observation"], *names["action"]]
+    labelled = {*names["observation"], *names["next_observation"], *names["action"]}
     for name, listed in labels.items():
         if name not in labelled:
             raise ValueError(f"labels has the key {name!r}, which is not a column of the observation or the action")
@@ -143,7 +158,7 @@ def _with_shared_labels(table: Table, pair: dict[str, Column]) -> dict[str, Colu
 
 
 def _is_discrete(column: Column) -> bool:
-    return column.labels is not None or bool((column.values % 1 == 0).all())
+    return column.labels is not None or bool((column.values == column.values.round()).all())
 
 
 def _codes(table: Table, name: str, columns: list[Column]) -> tuple[int, int]:
@@ -222,46 +237,37 @@ def _masks(
             f"masks must name one column for each of the {width} choices of {space}, got {names['masks']}. "
             "If the actions have another range, pass action_space=."
         )
-    masks = np.stack([columns[name].values > 0 for name in names["masks"]], axis=1)
+    masks = np.stack([table.flags(name) for name in names["masks"]], axis=1)
     labels = columns[names["action"][0]].labels
     order = f"; they must be in the order of the labels, {labels}" if labels else ""
     table.require(names["action"][0], is_permitted(space, actions, masks), f"that row's masks forbid its action{order}")
     return masks
 
 
-def _episodes(keys: list[np.ndarray], n_rows: int) -> tuple[Any, np.ndarray]:
-    """The order that puts each episode's rows together, and their lengths. Episodes are in order of their first row."""
-    if not keys:
-        return slice(None), np.ones(n_rows, np.int64)
-    ids = keys[0]
-    for more in keys[1:]:
-        ids = np.unique(ids, return_inverse=True)[1] * n_rows + np.unique(more, return_inverse=True)[1]
-    starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
-    lengths = np.diff(starts, append=n_rows)
-    distinct, first, run_of = np.unique(ids[starts], return_index=True, return_inverse=True)
-    if len(distinct) == len(starts):
-        return slice(None), lengths
-    numbers = np.repeat(np.argsort(np.argsort(first))[run_of], lengths)
-    return np.argsort(numbers, kind="stable"), np.bincount(numbers)
+def _order(ids: np.ndarray, times: np.ndarray | None) -> Any:
+    """The rows by episode, and then by time. A slice copies nothing where they are in that order already."""
+    is_later = (steps := np.diff(ids)) == 0
+    if times is not None:
+        is_later &= times[1:] >= times[:-1]
+    return slice(None) if (is_later | (steps > 0)).all() else np.lexsort([ids] if times is None else [times, ids])
 
 
-def _in_time(table: Table, name: str, times: np.ndarray, order: Any, lengths: np.ndarray) -> np.ndarray:
-    rows, numbers = np.arange(len(times))[order], np.repeat(np.arange(len(lengths)), lengths)
-    rows = rows[np.lexsort((times[rows], numbers))]
-    distinct = np.ones(len(rows), bool)
-    distinct[rows[1:]] = (np.diff(times[rows]) != 0) | (np.diff(numbers) != 0)
-    table.require(name, distinct, "an earlier row of its episode has the same time")
-    return rows
+def _against_next(test: Any, own: np.ndarray, others: np.ndarray, order: Any, last: np.ndarray) -> np.ndarray:
+    """``test`` of each row's own value and the next row's other one. The last row of an episode passes."""
+    passed = np.empty(len(own), bool)
+    passed[order] = test(own[order], np.roll(others[order], -1))
+    passed[last] = True
+    return passed
 
 
-def _terminated(table: Table, columns: dict[str, Column], names: dict[str, list[str]], last: np.ndarray) -> np.ndarray:
+def _terminated(table: Table, names: dict[str, list[str]], last: np.ndarray) -> np.ndarray:
     is_whole = not (names["episode"] or names["next_observation"])
     if not names["terminated"]:
         return np.full(len(last), is_whole)
-    flags = columns[name := names["terminated"][0]].values > 0
+    flags = table.flags(name := names["terminated"][0])
+    rule = "later rows have the same episode; give each episode a name of its own, or order its rows with time="
     in_order = ~flags
     in_order[last] = True
-    rule = "later rows have the same episode; give each episode a name of its own, or order its rows with time="
     table.require(name, in_order, rule)
     if is_whole and not flags.all():
         warnings.warn(

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from sb3_softrl.common.observations import Observations, map_arrays, select_rows
 from sb3_softrl.common.spaces import check_observation_space
+from sb3_softrl.common.structures import is_nested, unnested, unnested_space
 from sb3_softrl.datasets.columns import Names, encode, read_table
 from sb3_softrl.datasets.files import PathOrFile, read_fields, write_fields
 from sb3_softrl.datasets.members import as_members, choices_of, is_permitted, require_rows
@@ -16,7 +17,7 @@ from sb3_softrl.datasets.summary import summarize
 
 __all__ = ["Dataset"]
 
-_PER_STEP = ("observations", "actions", "rewards", "probabilities", "masks")
+_PER_STEP = ("observations", "actions", "rewards", "probabilities", "masks", "times")
 _PER_EPISODE = ("episode_lengths", "terminated", "final_observations", "final_masks")
 
 
@@ -43,6 +44,8 @@ class Dataset:
     """(n,): the logger's probability of the action that it took, or its density for a Box."""
     masks: np.ndarray | None = None
     """(n, choices): the actions that were allowed."""
+    times: np.ndarray | None = None
+    """(n,): numbers or ``datetime64``."""
     final_observations: Observations = None
     """(E, ...): what followed each episode's last step."""
     final_masks: np.ndarray | None = None
@@ -67,7 +70,11 @@ class Dataset:
         kinds |= {"final_observations": self.observation_space, "final_masks": flags}
         values = vars(self)
         values["episode_lengths"] = lengths.astype(np.int64, copy=False)
-        for name in (*_PER_STEP, *_PER_EPISODE[1:]):
+        if self.times is not None:
+            times = values["times"] = np.asarray(self.times)
+            if times.shape != (len(self),) or times.dtype.kind not in "iufMm":
+                raise ValueError(f"times must be {len(self)} numbers or dates, got {times.dtype} of {times.shape}")
+        for name in (*_PER_STEP[:-1], *_PER_EPISODE[1:]):
             if values[name] is not None or name in ("observations", "actions", "terminated"):
                 n_rows = len(self) if name in _PER_STEP else len(lengths)
                 values[name] = as_members(name, kinds.get(name, number), values[name], n_rows, name == "actions")
@@ -94,6 +101,8 @@ class Dataset:
         labels: Mapping[str, Sequence[Any]] | None = None,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
+        decimal: str | None = None,
+        time_format: str | None = None,
     ) -> "Dataset":
         """Read a table with one row per step. It needs the ``data`` extra.
 
@@ -102,23 +111,21 @@ class Dataset:
         :param observation: One column of integers or labels is Discrete. A list is a Box, with labels one-hot.
         :param reward: What the step earned.
         :param episode: The column or columns that name a row's episode. Without it each row is a whole episode.
-        :param time: Numbers or ISO dates that order each episode's rows. Without it they must be in order.
+        :param time: Numbers or dates that order each episode's rows. Without it they must be in order.
         :param probability: The logger's probability of the logged action.
         :param terminated: True in the last row of an episode that came to its end. Without it each was cut off.
         :param masks: One column for each choice, true where it was allowed.
-        :param next_observation: The columns of what followed. They are read in an episode's last row.
+        :param next_observation: The columns of what followed. Within an episode they must match the next row.
         :param labels: For some columns, all their labels in order. By default they are those found, sorted.
         :param observation_space: In place of the space that the columns suggest.
         :param action_space: Likewise.
+        :param decimal: ``"."`` or ``","``. The other mark may then stand between thousands.
+        :param time_format: The form of the dates in ``time``, such as ``"%d/%m/%y %H:%M"``.
         """
-        roles = {"action": action, "observation": observation, "reward": reward, "episode": episode, "masks": masks}
-        roles |= {
-            "time": time,
-            "probability": probability,
-            "terminated": terminated,
-            "next_observation": next_observation,
-        }
-        return cls(**read_table(table, roles, labels, observation_space, action_space))
+        roles = {"action": action, "observation": observation, "reward": reward, "episode": episode, "time": time}
+        roles |= {"probability": probability, "terminated": terminated, "masks": masks}
+        roles |= {"next_observation": next_observation}
+        return cls(**read_table(table, roles, labels, observation_space, action_space, decimal, time_format))
 
     @classmethod
     def collect(
@@ -143,14 +150,17 @@ class Dataset:
         episodes = [episode for episode in dataset.iterate_episodes() if len(episode.rewards)]
         if not episodes:
             raise ValueError("The Minari dataset holds no steps")
-        check_observation_space(dataset.observation_space)
+        space, seen = dataset.observation_space, [episode.observations for episode in episodes]
+        if is_nested(space):
+            space = unnested_space(space)
+            seen = [unnested(one, space.spaces) for one in seen]
+        check_observation_space(space)
 
         def observations(rows: slice) -> Observations:
             return map_arrays(lambda *parts: np.concatenate([part[rows] for part in parts]), *seen)
 
-        seen = [episode.observations for episode in episodes]
         return cls(
-            observation_space=dataset.observation_space,
+            observation_space=space,
             action_space=dataset.action_space,
             observations=observations(slice(-1)),
             final_observations=observations(slice(-1, None)),
@@ -221,12 +231,13 @@ class Dataset:
         first = np.random.default_rng(seed).permutation(self.n_episodes) < count
         return self.select(first), self.select(~first)
 
-    def encode(self, table: Any) -> np.ndarray:
+    def encode(self, table: Any, *, decimal: str | None = None) -> np.ndarray:
         """The rows of another table as a batch of observations, with this one's columns and labels, for ``predict``.
 
         :param table: As for :meth:`from_table`. It may also be one row as a dict, or a list of such rows.
+        :param decimal: As for :meth:`from_table`.
         """
-        return encode(table, self.columns, self.labels, self.observation_space)
+        return encode(table, self.columns, self.labels, self.observation_space, decimal)
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} steps in {self.n_episodes:,} episode{'s' * (self.n_episodes > 1)})"

@@ -14,7 +14,7 @@ from sb3_softrl.common.atomic import open_for_saving
 
 PathOrFile = str | os.PathLike[str] | io.BufferedIOBase
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION = "description"
 _SPACES = {
     "Box": ("low", "high", "dtype"),

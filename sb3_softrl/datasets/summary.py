@@ -1,6 +1,7 @@
 """What printing a dataset shows."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ def summarize(data: Any) -> str:
     lengths, ended = data.episode_lengths, int(data.terminated.sum())
     lines = {
         "episodes": f"{_spread(lengths)} steps; {ended:,} terminated, {len(lengths) - ended:,} cut off",
+        **({} if data.times is None or lengths.max() == 1 else {"time": _gaps(data)}),
         "observations": _space(data.observation_space),
         **{f"  {name}": text for name, text in _features(data)},
         "actions": _space(data.action_space),
@@ -40,6 +42,20 @@ def _spread(values: np.ndarray) -> str:
     low, high = values.min(), values.max()
     mean = values.mean(dtype=np.float64)
     return f"always {_number(low)}" if low == high else f"{_number(low)} to {_number(high)}, mean {_number(mean)}"
+
+
+def _gaps(data: Any) -> str:
+    rows = np.delete(np.arange(len(data)), np.cumsum(data.episode_lengths) - 1)
+    gaps = data.times[rows + 1] - data.times[rows]
+    usual, start = np.sort(gaps)[(len(gaps) - 1) // 2], data.times[rows[gaps.argmax()]]
+    when = np.datetime_as_string(start, "auto") if start.dtype.kind == "M" else f"{start:.15g}"
+    return f"the usual gap is {_gap(usual)}; the largest is {_gap(gaps.max())}, after {when}"
+
+
+def _gap(gap: Any) -> str:
+    if gap.dtype.kind != "m":
+        return _number(gap)
+    return str(timedelta(seconds=gap / np.timedelta64(1, "s"))).removesuffix(", 0:00:00")
 
 
 def _listing(items: list[str]) -> str:

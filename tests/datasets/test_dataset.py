@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_equal
 
-from sb3_softrl import Dataset
+from sb3_softrl import KLPPO, Dataset
 
 SAVED = Path(__file__).parents[1] / "saved" / "dataset_1.npz"
 
@@ -43,14 +43,28 @@ def assert_same(one, other):
 
 
 def test_a_file_holds_everything_and_no_pickle(tmp_path):
-    example().save(tmp_path / "logs")
-    assert_same(Dataset.load(tmp_path / "logs"), example())
+    data = replace(example(), times=np.datetime64("2024-01-01") + np.arange(6))
+    data.save(tmp_path / "logs")
+    assert_same(Dataset.load(tmp_path / "logs"), data)
     with np.load(tmp_path / "logs.npz", allow_pickle=False) as arrays:
         assert all(array.dtype != object for array in arrays.values())
 
 
 def test_a_file_of_the_first_format_opens():
     assert_same(Dataset.load(SAVED), example())
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Dataset, "table_1.npz"), (KLPPO, "table_1.zip")])
+def test_what_the_first_format_kept_of_a_table_encodes_as_it_did(kind, name):
+    """Commit 4f56bb8 wrote both files from these rows, and told apart the two labels that look alike."""
+    rows = {"stock": [20, 30.5, 7], "shelf": ["top up", "top\u00a0up", "cafe\u0301"], "open": [True, False, True]}
+    saved = kind.load(SAVED.with_name(name))
+    assert saved.labels["order"] == ["none", "some"]
+    assert saved.encode(rows | {"size": [50, 0, 100]}).tolist() == [
+        [20, 0, 1, 0, 1, 0, 1, 0],
+        [30.5, 0, 0, 1, 0, 1, 0, 0],
+        [7, 1, 0, 0, 1, 0, 0, 1],
+    ]
 
 
 def test_other_files_are_refused(tmp_path):
@@ -60,7 +74,7 @@ def test_other_files_are_refused(tmp_path):
     for name in ("cut.npz", "log.csv", "pickle.npz"):
         with pytest.raises(ValueError, match=r"not a whole file from Dataset\.save"):
             Dataset.load(tmp_path / name)
-    np.savez(tmp_path / "new.npz", description='{"format_version": 2}')
+    np.savez(tmp_path / "new.npz", description='{"format_version": 3}')
     with pytest.raises(ValueError, match="upgrade"):
         Dataset.load(tmp_path / "new.npz")
 
@@ -83,6 +97,7 @@ def test_returns_next_observations_and_selections():
         ({"probabilities": [1, 1, 1, 1.5, 1, 1]}, r"probabilities\[3\] is 1.5"),
         ({"actions": [[5, 0]] * 5 + [[7, 0]]}, r"actions\[5\] is \[7 0\], but it lies outside"),
         ({"masks": np.tile([1, 0, 1], (6, 1))}, r"actions\[1\] .* mask forbids"),
+        ({"times": list("abcdef")}, "times must be 6 numbers or dates"),
         ({"episode_lengths": [6, 0, 0]}, "at least 1"),
     ],
 )
@@ -102,6 +117,31 @@ def test_the_summary_shows_shares_and_what_was_never_logged():
         "-4 to 4, mean 0",
     ):
         assert part in text
+
+
+@pytest.mark.parametrize(
+    ("times", "gaps"),
+    [
+        ([4, 5, 8, 9, 100, 101], "the usual gap is 1; the largest is 3, after 5"),
+        (
+            [f"2024-01-{day:02}" for day in (4, 5, 8, 9, 29, 30)],
+            "the usual gap is 1 day; the largest is 3 days, after 2024-01-05",
+        ),
+    ],
+)
+def test_the_summary_shows_the_largest_gap_within_an_episode(times, gaps):
+    data = Dataset.from_table({"e": list("xxxxyy"), "t": times, "a": [0] * 6}, action="a", episode="e", time="t")
+    assert gaps + "\n" in str(data) and "after" in str(data.select(1)) and "is 3" not in str(data.select(1))
+
+
+def test_minaris_tuple_and_nested_observations_get_the_keys_that_a_model_gives_them():
+    space = spaces.Tuple([spaces.Discrete(3), spaces.Dict(x=spaces.Box(0, 9, (1,)))])
+    seen = (np.array([0, 1, 2]), {"x": np.array([[4], [5], [6]])})
+    episode = SimpleNamespace(observations=seen, actions=[1, 0], rewards=[1, 2], terminations=[False, True])
+    both = {"observation_space": space, "action_space": spaces.Discrete(2)}
+    data = Dataset.from_minari(SimpleNamespace(iterate_episodes=lambda: [episode], **both))
+    assert_equal(data.observations, {"0": [0, 1], "1/x": [[4], [5]]})
+    assert_equal(data.next_observations, {"0": [1, 2], "1/x": [[5], [6]]})
 
 
 def test_minaris_episodes_are_read():
