@@ -102,6 +102,7 @@ def read_table(
     if names["next_observation"]:
         final, _ = _values(table, columns, names["next_observation"], observation_space, "observation_space")
         episodes["final_observations"] = final[last]
+    table.close()
     return {
         "observation_space": observation_space,
         "action_space": action_space,

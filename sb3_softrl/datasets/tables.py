@@ -63,6 +63,11 @@ class Table:
             kept = pa.array(self._kept)
             self._cells = {name: cells.filter(kept) for name, cells in self._cells.items()}
 
+    def close(self) -> None:
+        """Arrow would keep the memory of the text, which NumPy cannot use."""
+        del self._all, self._cells
+        pa.default_memory_pool().release_unused()
+
     def _check_name(self, name: str, counts: Counter[str]) -> None:
         if counts[name] > 1:
             raise ValueError(f"{self.name} has {counts[name]} columns named {name!r}; rename one")
