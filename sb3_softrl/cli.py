@@ -129,7 +129,8 @@ def _estimate(as_json: bool, **options: Any) -> int:
         raise ExperimentError(f"--data plays no episodes, so it takes no --{stray[0].replace('_', '-')}")
     result = experiments.estimate(**options)
     actions = "deterministic" if options.get("deterministic") else "sampled"
-    print(json.dumps(asdict(result)) if as_json else f"With {actions} actions, the {result}")
+    fields = json.loads(json.dumps(asdict(result)), parse_constant=lambda name: None)  # JSON has no infinity.
+    print(json.dumps(fields) if as_json else f"With {actions} actions, the {result}")
     return 0
 
 

@@ -31,6 +31,20 @@ class Episodes:
         """The sum over episodes, for each t."""
         return np.bincount(self.times, values, self.horizon)
 
+    def shares_going_on(self, terminated: np.ndarray) -> np.ndarray:
+        """For each t, the share that are not cut off there, of the episodes that do not end there."""
+        going_on = np.bincount(self.times, minlength=self.horizon + 1)[1:]
+        cut_off = np.bincount(self.lengths[~terminated] - 1, minlength=self.horizon)
+        return going_on / np.maximum(going_on + cut_off, 1)
+
+    def extreme_returns(self, rewards: np.ndarray) -> np.ndarray:
+        """The least and the most that rewards within the range of these can add up to from each t on, (2, horizon)."""
+        extremes = np.array([[rewards.min()], [rewards.max()]])
+        sums = extremes * np.cumsum(self.gamma ** np.arange(float(self.horizon)))[::-1]
+        if self.lengths.min() < self.horizon:  # Then any step may be the last.
+            return np.stack([np.minimum(sums[0], extremes[0]), np.maximum(sums[1], extremes[1])])
+        return sums
+
     def running_sums(self, logs: np.ndarray) -> np.ndarray:
         """Within each episode. Once a term is ``-inf``, so is the sum."""
         zero = logs == -np.inf
@@ -96,6 +110,16 @@ def doubly_robust(
     before = np.roll(weights, 1)
     before[episodes.first] = 1
     return episodes.totals(weights * (rewards - q) + before * v)
+
+
+def logger_returns(
+    episodes: Episodes, log_weights: np.ndarray, rewards: np.ndarray, q: np.ndarray, v: np.ndarray
+) -> np.ndarray:
+    """``Σₜ γᵗ·(rₜ − (π/logger)·(Qₜ − Vₜ))``. Unbiased for the logger's return. If π is the logger, `doubly_robust`."""
+    before = np.roll(log_weights, 1)
+    before[episodes.first] = 0
+    ratios = np.exp(log_weights - np.where(before > -np.inf, before, 0))
+    return episodes.totals(rewards - ratios * (q - v))
 
 
 def effective_sizes(episodes: Episodes, log_weights: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Whether a policy takes actions that the logger never could. No method can tell what those would earn."""
 
-import warnings
-
 import numpy as np
 from gymnasium import spaces
 
@@ -9,15 +7,15 @@ from sb3_softrl.data.players import Player
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of
 
-# A smaller share of the policy's actions is let pass, if the logger never takes them, and if it may just not have yet.
-_TOLERATED, _TOLERATED_UNSEEN = 0.002, 0.02
+# A share counts if it is this many standard errors, and more than the probabilities' rounding.
+_SIGNIFICANT, _ROUNDING = 4, 0.001
 
 
 class Coverage:
     """Adds up the policy's probability outside the logs, in the ways that it can be seen."""
 
     def __init__(self, data: Dataset, player: Player) -> None:
-        self._data, self._outside, self._unseen = data, 0.0, 0.0
+        self._data, self._against_sure, self._unseen = data, 0.0, 0.0
         self._states: np.ndarray | None = None
         self._unlogged: np.ndarray | None = None
         if player.is_box:
@@ -29,36 +27,26 @@ class Coverage:
         n_states = 1 if self._states is None else data.observation_space.n
         counts = np.bincount(columns.ravel(), minlength=n_states * width)
         self._unlogged = (counts == 0).reshape(-1, width)
-        # Where the probabilities of a state's logged actions add up to 1, the logger has no others.
-        self._complete = np.zeros(n_states, bool)
-        if data.probabilities is not None and columns.shape[1] == 1:
-            means = np.bincount(columns[:, 0], data.probabilities, len(counts)) / np.maximum(counts, 1)
-            self._complete = means.reshape(-1, width).sum(axis=1) > 0.999
+        self._once, self._twice = ((counts == count)[columns].any(axis=1) for count in (1, 2))
 
     def see(self, rows: slice, params: np.ndarray, log_probs: np.ndarray) -> None:
         """Take in the policy at some steps, and its log-probabilities of the actions logged there."""
         if self._unlogged is None:
             return
-        outside, states = np.zeros(len(params)), 0 if self._states is None else self._states[rows]
         if self._unlogged.any():
-            unseen = np.minimum((params * self._unlogged[states]).sum(axis=1), 1)
-            self._unseen, outside = self._unseen + float(unseen.sum()), unseen * self._complete[states]
+            unlogged = self._unlogged[0 if self._states is None else self._states[rows]]
+            self._unseen += float(np.minimum((params * unlogged).sum(axis=1), 1).sum())
         if self._data.probabilities is not None:  # Where the logger was sure, it could do nothing else.
-            outside = np.where(self._data.probabilities[rows] == 1, -np.expm1(log_probs), outside)
-        self._outside += float(outside.sum())
+            self._against_sure -= float(np.expm1(log_probs[self._data.probabilities[rows] == 1]).sum())
 
-    def warn(self, log_ratios: np.ndarray | None) -> None:
-        share, unseen = self._outside / len(self._data), self._unseen / len(self._data)
-        share = max(share, unseen) if unseen > _TOLERATED_UNSEEN else share
-        if log_ratios is not None:  # The mean of π/logger is π's probability of the actions that the logger can take.
-            ratios = np.exp(np.minimum(log_ratios, 300))
-            if (shortfall := 1 - ratios.mean()) > 4 * ratios.std() / np.sqrt(len(ratios)):
-                share = max(share, shortfall)
-        if share > _TOLERATED:
-            warnings.warn(
-                f"About {share:.1%} of the policy's actions are ones that the logger never takes in those states, or "
-                "too rarely to be seen. The logs cannot tell what they earn, so the estimate is biased. Keep the "
-                "policy to the logger's actions, or log with more exploration.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+    def share(self, log_ratios: np.ndarray) -> float:
+        """The share of the policy's actions that the logger never takes, from ``log(π/logger)`` at each step."""
+        ratios = np.exp(np.minimum(log_ratios, 300))
+        # Numbers of steps, each with its variance. The mean ratio is π's probability of what the logger can take.
+        counts = [(self._against_sure, 0.0), (len(ratios) - ratios.sum(), len(ratios) * ratios.var())]
+        if self._unlogged is not None:
+            # Good and Turing: the actions that were missed by chance weigh as much as those that were logged once.
+            variance = 3 + np.square(ratios[self._once | self._twice]).sum()
+            counts.append((self._unseen - ratios[self._once].sum(), variance))
+        share = max(count * (count > _SIGNIFICANT * np.sqrt(variance)) for count, variance in counts) / len(ratios)
+        return float(share) if share > _ROUNDING else 0.0

@@ -2,10 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from sb3_softrl.common.arguments import FRACTION, one_of
 from sb3_softrl.common.observations import select_rows
@@ -16,14 +15,17 @@ from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.estimators.sequential import Episodes
 from sb3_softrl.offline.coverage import Coverage
-from sb3_softrl.offline.fitted_q import fit_values
+from sb3_softrl.offline.fitted_q import FittedQ
+from sb3_softrl.offline.intervals import Terms, spanning
+from sb3_softrl.offline.weights import Weights, is_enough, judge_weights
 
 __all__ = ["OfflineEstimate", "evaluate_offline"]
 
 METHODS = ("importance", "weighted", "per_decision", "weighted_per_decision", "fitted_q", "doubly_robust")
-# The less equal the weights, the more effective episodes an interval needs: (their share of all, the fewest).
-_VERY_FEW = 10
-_NEEDED = ((0.8, 60), (0.1, 500))
+# Shares of the policy's actions that the logs lack: one that is worth a warning, and one that leaves no interval.
+_NOTABLE, _MOST_UNLOGGED = 0.01, 0.25
+# With this many effective episodes, uneven weights still bound a return that a fit cannot.
+_FEWEST_TO_BOUND = 30
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,35 @@ class OfflineEstimate:
     mean: float
     """The estimate of the policy's discounted return."""
     standard_error: float
+    """It grows with the interval, where that is widened."""
     confidence_interval: tuple[float, float]
-    """Student's 95% interval, over episodes."""
+    """At 95%. It is wide where the logs say little of the policy, and infinite where they cannot bound its return."""
     effective_sample_size: float
     """How many of the policy's own episodes the logs are worth. For ``fitted_q`` it is the number of episodes."""
     logged_return: float
     """The logger's own mean discounted return, to compare with."""
+    gain: float
+    """How much more the policy earns than the logger. ``doubly_robust`` also corrects the logger's side for luck."""
+    gain_confidence_interval: tuple[float, float]
+    """A 95% interval that pairs the two on the same episodes. If it lies above 0, the policy beats the logger."""
 
     def __str__(self) -> str:
-        mean, low, high, logged = (
-            f"{value:.5g}" for value in (self.mean, *self.confidence_interval, self.logged_return)
-        )
+        low, high = self.confidence_interval
+        least, most = self.gain_confidence_interval
         return (
-            f"return at gamma={self.gamma:g} is {mean} (95% CI {low} to {high}, {self.method}, effective sample size "
-            f"{self.effective_sample_size:,.0f}); the logger earned {logged}"
+            f"return at gamma={self.gamma:g} is {self.mean:.5g} (95% CI {low:.5g} to {high:.5g}, {self.method}, "
+            f"effective sample size {self.effective_sample_size:,.0f}); the logger earned {self.logged_return:.5g}, "
+            f"so the gain is {self.gain:+.4g} (95% CI {least:+.4g} to {most:+.4g})"
         )
+
+
+class _Evidence(NamedTuple):
+    estimates: list[Terms]  # the method's own, and then any others that its intervals must span
+    slack: float = 0.0  # what the steps that the logs lack could change
+    unbounded: str | None = None  # why the logs give no interval
+
+    def width(self) -> float:
+        return np.inf if self.unbounded else float(np.ptp(spanning(self.estimates, self.slack, of_gain=False)))
 
 
 def evaluate_offline(
@@ -61,7 +77,7 @@ def evaluate_offline(
     behavior: Any = None,
     deterministic: bool = False,
 ) -> OfflineEstimate:
-    """Estimate a policy's discounted reward over the logged horizon, without τ. It warns if the logs cannot tell.
+    """Estimate a policy's discounted reward over the logged horizon, without τ, and its gain over the logger.
 
     :param policy: A model, probabilities as (A,) or (S, A), or a function from a batch of observations to
         probabilities, or from one observation to its action. The dataset's masks apply to it.
@@ -94,29 +110,84 @@ def evaluate_offline(
         params += [batch] if method in METHODS[4:] else []
     if logged is not None:
         log_ratios -= logged
-    coverage.warn(None if logged is None else log_ratios)
+        log_ratios[np.abs(log_ratios) < 1e-5] = 0  # Single precision must not give the logger a gain over itself.
 
-    size = float(data.n_episodes)
-    log_weights: Any = None if logged is None else episodes.running_sums(log_ratios)
-    del log_ratios, logged
-    if method != "fitted_q":
-        size = _effective_size(method, episodes, log_weights, data.rewards)
-    values = fit_values(data, player, np.concatenate(params), episodes) if params else None
-    if values is None:
-        terms = getattr(sequential, method)(episodes, log_weights, data.rewards)
-    elif log_weights is not None:
-        terms = sequential.doubly_robust(episodes, log_weights, data.rewards, values.q, values.v)
-    if values is not None and method == "fitted_q":
-        starts, degrees = values.v[episodes.first], len(values.replicates) - 1.0
-        mean, error = starts.mean(), np.sqrt(degrees * values.replicates.var())
-        _doubt_fit(None if log_weights is None else terms - starts, error, data.n_episodes)
+    weights = None
+    if logged is not None:
+        del logged
+        weights = judge_weights(episodes, log_ratios, data.rewards, coverage.share(log_ratios), method in METHODS[:2])
+    del log_ratios
+    if weights is not None and not params:
+        evidence = _by_weights(method, episodes, weights, data.rewards)
     else:
-        mean, error, degrees = terms.mean(), terms.std(ddof=1) / np.sqrt(len(terms)), max(min(size, len(terms)) - 1, 1)
-    margin = stats.t.ppf(0.975, degrees) * error
-    interval = float(mean - margin), float(mean + margin)
+        fit = FittedQ(data, player, np.concatenate(params), episodes)
+        evidence = _by_fit(method, episodes, weights, data.rewards, fit, exact=behavior is None)
+    estimates, slack, unbounded = evidence
+    size = float(data.n_episodes) if weights is None or method == "fitted_q" else weights.size
+    _warn(method, unbounded, 0.0 if weights is None else weights.outside, size, data.n_episodes)
+
+    own, returns = estimates[0], episodes.totals(data.rewards)
+    if behavior is not None and not params:
+        # Probabilities that were fitted to these logs cancel some of the luck that the two returns would share.
+        estimates.append(own._replace(logger=returns.mean()))
+    slack += np.inf if unbounded else 1e-11 * float(np.abs(returns).max())  # for rounding
+    mean, (low, high) = float(own.policy.mean()), spanning(estimates, slack, of_gain=False)
     return OfflineEstimate(
-        method, gamma, float(mean), float(error), interval, size, float(episodes.totals(data.rewards).mean())
+        method=method,
+        gamma=gamma,
+        mean=mean,
+        standard_error=max(mean - low, high - mean) / own.quantile,
+        confidence_interval=(low, high),
+        effective_sample_size=size,
+        logged_return=float(returns.mean()),
+        gain=float((own.policy - own.logger).mean()),
+        gain_confidence_interval=spanning(estimates, slack, of_gain=True),
     )
+
+
+def _by_weights(method: str, episodes: Episodes, weights: Weights, rewards: np.ndarray) -> _Evidence:
+    if method.startswith("weighted") and weights.logs[episodes.last].max() == -np.inf:
+        raise ValueError(
+            "No logged episode is one that the policy could have played, so there are no weights to normalise. "
+            "Use method='doubly_robust' or 'fitted_q'."
+        )
+    arguments, returns = (episodes, weights.logs, rewards), episodes.totals(rewards)
+    estimates = [Terms(getattr(sequential, method)(*arguments), returns, weights.size, weights.surprise)]
+    return _Evidence(estimates) if weights.sound else _with_extremes(estimates, episodes, weights, rewards)
+
+
+def _with_extremes(estimates: list[Terms], episodes: Episodes, weights: Weights, rewards: np.ndarray) -> _Evidence:
+    """The weight that the logs lack may go with the worst rewards, or with the best."""
+    for extreme in episodes.extreme_returns(rewards):
+        terms = sequential.doubly_robust(episodes, weights.logs, rewards, *[extreme[episodes.times]] * 2)
+        estimates = [*estimates, Terms(terms, episodes.totals(rewards), weights.size)]
+    return _Evidence(estimates, unbounded=_why_unbounded(weights.outside, episodes, rewards))
+
+
+def _by_fit(
+    method: str, episodes: Episodes, weights: Weights | None, rewards: np.ndarray, fit: FittedQ, exact: bool
+) -> _Evidence:
+    """``exact`` says that the logger's probabilities are not estimates."""
+    estimates = [fit.estimate] if method == "fitted_q" else []
+    if weights is not None:
+        arguments = episodes, weights.logs, rewards, fit.q, fit.v
+        logger = sequential.logger_returns(*arguments) if weights.sound and exact else episodes.totals(rewards)
+        robust = Terms(sequential.doubly_robust(*arguments), logger, weights.size, weights.surprise * weights.sound)
+        if weights.sound:
+            return _Evidence([*estimates, robust])
+        low, high = robust.interval(of_gain=False)
+        if method == "doubly_robust" or not low <= fit.estimate.policy.mean() <= high:
+            estimates.append(robust)
+    # No weights vouch for the fit, so the steps that are nearest to the policy's must.
+    check = fit.check()
+    unlogged = max(check.unlogged, 0.0 if weights is None else weights.outside)
+    unbounded = _why_unbounded(unlogged, episodes, rewards)
+    if check.scarce and not unbounded:
+        unbounded = "the policy goes where they have only a handful of steps"
+    checked = _Evidence([*estimates, fit.estimate, check.corrected], unlogged * check.stake, unbounded)
+    if weights is None or weights.size < _FEWEST_TO_BOUND:
+        return checked
+    return min(checked, _with_extremes(estimates, episodes, weights, rewards), key=_Evidence.width)
 
 
 def _logger_log_probs(data: Dataset, behavior: Any) -> np.ndarray | None:
@@ -132,42 +203,29 @@ def _logger_log_probs(data: Dataset, behavior: Any) -> np.ndarray | None:
     return log_probs
 
 
-def _effective_size(method: str, episodes: Episodes, log_weights: np.ndarray, rewards: np.ndarray) -> float:
-    """Of the weights that the method uses. If each time has its own, a time counts by its share of the reward."""
-    sizes, n_episodes = sequential.effective_sizes(episodes, log_weights), len(episodes.lengths)
-    if sizes[-1] == 0 and method.startswith("weighted"):
-        raise ValueError(
-            "No logged episode is one that the policy could have played, so there are no weights to normalise. "
-            "Use method='doubly_robust' or 'fitted_q'."
-        )
-    shares = episodes.by_time(episodes.discounts * np.abs(rewards))
-    if method in METHODS[:2] or not shares.any():
-        size = float(sizes[-1])
-    else:
-        size = float(shares.sum() / (shares / np.maximum(sizes, 1)).sum())
-    if size < _VERY_FEW or any(size < min(share * n_episodes, fewest) for share, fewest in _NEEDED):
-        advice = "" if size > 0.8 * n_episodes else ", judge a policy nearer to the logger, or lower gamma"
-        advice += " and use method='doubly_robust'" if advice and method in METHODS[:2] else ""
-        if advice and method == "doubly_robust":
-            advice += ". method='fitted_q' needs no weights, but can be biased"
-        warnings.warn(
-            f"The effective sample size is {size:.3g} of {n_episodes:,} episodes, so the estimate and its interval are "
-            f"unreliable. Log more episodes{advice}.",
-            EffectiveSampleSizeWarning,
-            stacklevel=3,
-        )
-    return size
+def _why_unbounded(unlogged: float, episodes: Episodes, rewards: np.ndarray) -> str | None:
+    if unlogged > _MOST_UNLOGGED:
+        return f"they lack about {unlogged:.0%} of the policy's actions in those states"
+    if not np.ptp(episodes.extreme_returns(rewards)[:, 0]):
+        return f"each of their rewards is {rewards[0]:g}, and the policy's may differ"
+    return None
 
 
-def _doubt_fit(corrections: np.ndarray | None, error: float, n_episodes: int) -> None:
-    """The doubly robust correction has mean 0 if the fit is right."""
-    if n_episodes < _VERY_FEW:
-        message = f"With {n_episodes} episodes, the estimate and its interval are unreliable. Log more episodes."
+def _warn(method: str, unbounded: str | None, outside: float, size: float, n_episodes: int) -> None:
+    advice = "Judge a policy nearer to the logger, or log with more exploration."
+    if outside > _NOTABLE:
+        message = f"About {outside:.1%} of the policy's actions are ones that the logger never takes in those states"
+        warnings.warn(f"{message}, so the interval is wide. {advice}", RuntimeWarning, stacklevel=3)
+    elif unbounded:
+        message = f"The logs cannot bound the return: {unbounded}. {advice}"
         warnings.warn(message, EffectiveSampleSizeWarning, stacklevel=3)
-    elif corrections is not None and abs(gap := corrections.mean()) > max(3 * stats.sem(corrections), error):
+    elif not is_enough(size, n_episodes):
+        advice = "" if size > 0.8 * n_episodes else ", judge a policy nearer to the logger, or lower gamma"
+        if advice:
+            advice += f". method={'fitted_q' if method == 'doubly_robust' else 'doubly_robust'!r} may be more precise"
         warnings.warn(
-            f"The fitted Q-function disagrees with the logged rewards, which put the return {abs(gap):.3g} "
-            f"{'higher' if gap > 0 else 'lower'}. Its interval leaves that error out; use method='doubly_robust'.",
-            RuntimeWarning,
+            f"The effective sample size is {size:.3g} of {n_episodes:,} episodes, so the estimate is rough. "
+            f"Log more episodes{advice}.",
+            EffectiveSampleSizeWarning,
             stacklevel=3,
         )

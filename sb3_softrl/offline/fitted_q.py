@@ -15,20 +15,29 @@ from sb3_softrl.common.observations import Observations, select_rows
 from sb3_softrl.data.players import Player
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import choices_of, codes_of, columns_of
+from sb3_softrl.estimators.importance import effective_sample_size
 from sb3_softrl.estimators.sequential import Episodes
+from sb3_softrl.offline.intervals import Terms, jackknife
+from sb3_softrl.offline.matching import APART, NEIGHBOURS, play_in_logs
 
 MOST_FOLDS = 10
-_UNITS, _MOST_LINEAR, _BATCH = 384, 128, 2048
+_UNITS, _MOST_LINEAR, _BATCH = 384, 512, 2048
+# Neighbours are sought along this many principal axes of the state, since a k-d tree is slow in more.
+_MOST_AXES = 8
+_FEWEST_STEPS, _FEWEST_EPISODES = 10, 20
 # V is exact for up to this many Discrete actions. Otherwise it is the mean of some samples.
 _MOST_ENUMERATED, _SAMPLES = 16, 8
 # Off its data a regression can make the values grow without bound. The first penalty that prevents it is used.
 _RIDGES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 1e3)
 
 
-class Values(NamedTuple):
-    q: np.ndarray  # (n,): Q of each logged step, from a fit that has not seen its episode
-    v: np.ndarray  # (n,): likewise, its mean under π
-    replicates: np.ndarray  # (folds,): the estimate without each fold, for the jackknife
+class Check(NamedTuple):
+    """What the logged steps that are nearest to the policy's own say of a fit."""
+
+    corrected: Terms  # the estimate plus the fit's held-out errors on those steps
+    scarce: bool  # whether they are a handful, or lie in a handful of the episodes, as at the edge of the logs
+    unlogged: float  # the share of the policy's steps that are like no logged one
+    stake: float  # how far the return could move if all were, and each turned out as the best or the worst logged step
 
 
 class _Targets(NamedTuple):
@@ -39,40 +48,70 @@ class _Targets(NamedTuple):
     continues: np.ndarray
 
 
-def fit_values(data: Dataset, player: Player, params: np.ndarray, episodes: Episodes) -> Values:
-    """``params`` are the player's at each step."""
-    n_folds = min(MOST_FOLDS, data.n_episodes)
-    folds = np.repeat(np.arange(data.n_episodes) % n_folds, data.episode_lengths)
-    going_on = np.bincount(episodes.times, minlength=episodes.horizon + 1)[1:]
-    cut_off = np.bincount(data.episode_lengths[~data.terminated] - 1, minlength=episodes.horizon)
-    shares = going_on / np.maximum(going_on + cut_off, 1)
-    continues = 1 / np.maximum(shares, 1e-9)[episodes.times]
-    continues[episodes.last] = 0
-    rewards: Any = data.rewards
-    targets = _Targets(rewards, episodes.times < episodes.horizon - 1, continues)
-    tabular = all(isinstance(space, spaces.Discrete) for space in (data.observation_space, data.action_space))
-    model = (_Counts if tabular else _RandomFeatures)(data, player, params, targets, folds)
+class FittedQ:
+    """The policy's values on a dataset. ``params`` are the player's at each step."""
 
-    limit = 2 * np.abs(rewards).max() * (episodes.gamma ** np.arange(float(episodes.horizon))).sum()
-    by_time = np.split(np.argsort(episodes.times, kind="stable"), np.cumsum(np.bincount(episodes.times))[:-1])
-    q, v = np.empty((2, len(data)))
-    for ridge in _RIDGES:
-        fits = [model.fit(fold, ridge) for fold in range(n_folds)]
-        weights, replicates = np.zeros((len(fits[0][0]), n_folds)), np.zeros(n_folds)
-        for t in reversed(range(episodes.horizon)):
-            later = episodes.gamma * shares[t] * weights
-            weights = np.stack([b + matrix @ later[:, fold] for fold, (b, matrix) in enumerate(fits)], axis=1)
-            for rows in _pieces(by_time[t]):
-                own, values = (np.arange(len(rows)), folds[rows]), model.averaged(rows) @ weights
-                q[rows], v[rows] = (model.taken(rows) @ weights)[own], values[own]
-                if t == 0:
-                    values[own] = 0
-                    replicates += values.sum(axis=0)
-            if not tabular and ridge < _RIDGES[-1] and np.abs(v[by_time[t]]).max() > limit:
+    q: np.ndarray  # (n,): Q of each logged step, from a fit that has not seen its episode
+    v: np.ndarray  # (n,): likewise, its mean under π
+    estimate: Terms
+
+    def __init__(self, data: Dataset, player: Player, params: np.ndarray, episodes: Episodes) -> None:
+        self._data, self._player, self._params, self._episodes = data, player, params, episodes
+        n_folds = min(MOST_FOLDS, data.n_episodes)
+        folds = np.repeat(np.arange(data.n_episodes) % n_folds, data.episode_lengths)
+        shares = episodes.shares_going_on(data.terminated)
+        continues = 1 / np.maximum(shares, 1e-9)[episodes.times]
+        continues[episodes.last] = 0
+        rewards: Any = data.rewards
+        targets = _Targets(rewards, episodes.times < episodes.horizon - 1, continues)
+        tabular = all(isinstance(space, spaces.Discrete) for space in (data.observation_space, data.action_space))
+        self._model = model = (_Counts if tabular else _RandomFeatures)(data, player, params, targets, folds)
+
+        least, most = episodes.extreme_returns(rewards)
+        by_time = np.split(np.argsort(episodes.times, kind="stable"), np.cumsum(np.bincount(episodes.times))[:-1])
+        self.q, self.v = q, v = np.empty((2, len(data)))
+        for ridge in _RIDGES:
+            fits = [model.fit(fold, ridge) for fold in range(n_folds)]
+            weights, replicates = np.zeros((len(fits[0][0]), n_folds)), np.zeros(n_folds)
+            for t in reversed(range(episodes.horizon)):
+                later = episodes.gamma * shares[t] * weights
+                weights = np.stack([b + matrix @ later[:, fold] for fold, (b, matrix) in enumerate(fits)], axis=1)
+                for rows in _pieces(by_time[t]):
+                    own, values = (np.arange(len(rows)), folds[rows]), model.averaged(rows) @ weights
+                    q[rows], v[rows] = (model.taken(rows) @ weights)[own], values[own]
+                    if t == 0:
+                        values[own] = 0
+                        replicates += values.sum(axis=0)
+                grows = np.abs(v[by_time[t]] - (least[t] + most[t]) / 2).max() > most[t] - least[t]
+                if grows and not tabular and ridge < _RIDGES[-1]:
+                    break
+            else:
                 break
-        else:
-            break
-    return Values(q, v, replicates / (data.n_episodes - np.bincount(folds[episodes.first])))
+        replicates /= data.n_episodes - np.bincount(folds[episodes.first])
+        self.estimate = jackknife(v[episodes.first].mean(), replicates, episodes.totals(rewards), folds[episodes.first])
+
+    def check(self) -> Check:
+        """The estimate is off by the sum of the fit's errors along the policy's steps, so look at the nearest ones."""
+        data, episodes, rng = self._data, self._episodes, np.random.default_rng(0)
+        samples = [self._player.sample(self._params, rng) for _ in range(NEIGHBOURS)]
+        logged, *wanted = self._model.points([data.actions, *samples])
+        visits, weights = play_in_logs(logged, wanted, episodes, data.terminated)
+        later = np.roll(self.v, -1)
+        later[episodes.last] = 0
+        rewards: Any = data.rewards
+        outcomes = rewards + episodes.gamma * later
+        errors, shares = (np.add.reduceat(part, episodes.first) for part in (weights * (outcomes - self.q), weights))
+        corrected = self.v[episodes.first] + data.n_episodes * errors
+        highest, lowest = np.full((2, episodes.horizon), [[-np.inf], [np.inf]])
+        np.maximum.at(highest, episodes.times, outcomes)
+        np.minimum.at(lowest, episodes.times, outcomes)
+        size = float(effective_sample_size(shares))
+        return Check(
+            Terms(corrected, episodes.totals(rewards), size),
+            bool(effective_sample_size(weights) < _FEWEST_STEPS or size < min(_FEWEST_EPISODES, data.n_episodes / 3)),
+            self._model.unlogged(visits, samples[0]),
+            float(visits.sum() * max((highest - lowest).max(), np.ptp(rewards))),
+        )
 
 
 def _pieces(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -84,7 +123,7 @@ class _Counts:
 
     def __init__(self, data: Dataset, player: Player, params: np.ndarray, targets: _Targets, folds: np.ndarray) -> None:
         self._states = np.unique(data.observations, return_inverse=True)[1]
-        self._params, self._targets, self._folds = params, targets, folds
+        self._params, self._targets, self._folds, self._space = params, targets, folds, player.action_space
         self._pairs = self._states * params.shape[1] + codes_of(player.action_space, data.actions)[:, 0]
         self._size = (self._states.max() + 1) * params.shape[1]
 
@@ -99,6 +138,14 @@ class _Counts:
         return sparse.csr_array(
             (self._params[rows].ravel(), columns, np.arange(len(rows) + 1) * width), (len(rows), self._size)
         )
+
+    def points(self, actions: list[np.ndarray]) -> list[np.ndarray]:
+        width = self._params.shape[1]
+        return [APART * (2 * width * self._states[:, None] + codes_of(self._space, one)) for one in actions]
+
+    def unlogged(self, visits: np.ndarray, sample: np.ndarray) -> float:
+        never = (np.bincount(self._pairs, minlength=self._size) == 0).reshape(-1, self._params.shape[1])
+        return float(np.average((self._params * never[self._states]).sum(axis=1), weights=visits))
 
     def _means(self, rows: np.ndarray, values: Any) -> Any:
         """For each pair, the mean of ``values`` over its rows among these."""
@@ -121,7 +168,7 @@ class _Counts:
 
 
 class _RandomFeatures:
-    """A constant, the standardised observation and action, and a layer of random units on them."""
+    """A constant, the standardised observation and action, their products, and a layer of random units on them."""
 
     def __init__(self, data: Dataset, player: Player, params: np.ndarray, targets: _Targets, folds: np.ndarray) -> None:
         self._data, self._player, self._params, self._rng = data, player, params, np.random.default_rng(0)
@@ -142,22 +189,24 @@ class _RandomFeatures:
         self._sums = [self._statistics(np.flatnonzero(folds == fold), targets) for fold in range(folds.max() + 1)]
         self._totals = [sum(parts) for parts in zip(*self._sums, strict=True)]
 
+    def _states(self, rows: np.ndarray) -> np.ndarray:
+        centre, scale = self._units[0]
+        return (_numbers(self._data.observation_space, select_rows(self._data.observations, rows)) - centre) / scale
+
     def _features(self, rows: np.ndarray, choices: list[tuple[Any, np.ndarray]]) -> np.ndarray:
         """Their weighted sum over ``choices``, each a weight and an action for every row."""
-        (centre, scale), (action_centre, action_scale) = self._units
-        states = (_numbers(self._data.observation_space, select_rows(self._data.observations, rows)) - centre) / scale
+        states, (action_centre, action_scale) = self._states(rows), self._units[1]
         inputs = states @ self._weights[0] + self._bias
         hidden, mean_action = np.zeros_like(inputs), np.float32(0)
         for weight, actions in choices:
             numbers = (_numbers(self._player.action_space, actions) - action_centre) / action_scale
             hidden += weight * np.tanh(inputs + numbers @ self._weights[1])
             mean_action = mean_action + weight * numbers
-        linear = [
-            part
-            for part in (states, np.broadcast_to(mean_action, (len(rows), len(action_scale))))
-            if part.shape[1] <= _MOST_LINEAR
-        ]
-        return np.concatenate([np.full((len(rows), 1), 10.0), *linear, hidden], axis=1)
+        mean_actions = np.broadcast_to(mean_action, (len(rows), len(action_scale)))
+        linear = [part for part in (states, mean_actions) if part.shape[1] <= _MOST_LINEAR]
+        if states.shape[1] * len(action_scale) <= _MOST_LINEAR:
+            linear.append((states[:, :, None] * mean_actions[:, None]).reshape(len(rows), -1))
+        return np.concatenate([np.ones((len(rows), 1)), *linear, hidden], axis=1)
 
     def taken(self, rows: np.ndarray) -> np.ndarray:
         return self._features(rows, [(np.float32(1), self._data.actions[rows])])
@@ -170,6 +219,30 @@ class _RandomFeatures:
         return self._features(
             rows, [(np.float32(1 / _SAMPLES), self._player.sample(params, self._rng)) for _ in range(_SAMPLES)]
         )
+
+    def points(self, actions: list[np.ndarray]) -> list[np.ndarray]:
+        rows, space, (centre, scale) = np.arange(len(self._data)), self._player.action_space, self._units[1]
+        axes = linalg.svd(self._states(rows[:: 1 + len(rows) // 512]), full_matrices=False)[2][:_MOST_AXES]
+        states = np.concatenate([self._states(piece) @ axes.T for piece in _pieces(rows)])
+        places = [
+            (_numbers(space, one) - centre) / scale if self._player.is_box else 5 * codes_of(space, one)
+            for one in actions
+        ]
+        # A greedy policy takes an action just where it is best, so a neighbour must be as likely under the policy too.
+        likelihoods = [2 * np.maximum(self._player.log_likelihood(self._params, one), -30) for one in actions]
+        return [np.column_stack([states, *parts]) for parts in zip(places, likelihoods, strict=True)]
+
+    def unlogged(self, visits: np.ndarray, sample: np.ndarray) -> float:
+        """Learn to tell the policy's steps from the logger's, and count those that score above all of the logger's."""
+        rows, one = np.random.default_rng(0).permutation(len(sample)), np.float32(1)
+        learned, rest = np.split(rows, [min(len(rows) // 2, _BATCH)])
+        both = np.vstack([self.taken(learned), self._features(learned, [(one, sample[learned])])])
+        slopes = _regress(both.T @ both, both.T @ np.repeat([-1, 1], len(learned)), 1.0)
+        logged = np.sort(np.concatenate([self.taken(piece) @ slopes for piece in _pieces(rest)]))
+        own = np.concatenate([self._features(piece, [(one, sample[piece])]) @ slopes for piece in _pieces(rest)])
+        # By chance, as many lie above the highest as between any two of the next. Four times as many are let pass.
+        beyond, near = own > logged[-1] + 1e-6, own > logged[-5:][0] + 1e-6
+        return max(float(visits[rest] @ (2.0 * beyond - near) / max(visits[rest].sum(), 1e-9)), 0.0)
 
     def _statistics(self, rows: np.ndarray, targets: _Targets) -> list[Any]:
         """``ΦᵀΦ`` of the last steps and of the early ones, ``Φᵀr``, and ``ΦᵀΦ'``."""
@@ -184,10 +257,14 @@ class _RandomFeatures:
 
     def fit(self, fold: int, ridge: float) -> tuple[np.ndarray, Any]:
         last, early, rewards, later = (total - part for total, part in zip(self._totals, self._sums[fold], strict=True))
-        penalty = (ridge * len(self._data) + 0.1) * np.eye(len(rewards))
-        return linalg.solve(last + early + penalty, rewards, assume_a="pos"), linalg.solve(
-            early + penalty, later, assume_a="pos"
-        )
+        penalty = ridge * len(self._data) + 0.1
+        return _regress(last + early, rewards, penalty), _regress(early, later, penalty)
+
+
+def _regress(gram: np.ndarray, products: np.ndarray, penalty: float) -> np.ndarray:
+    """Ridge regression. The constant goes free, so that adding a number to each reward changes nothing else."""
+    penalties = np.diag(np.append(1e-12, np.full(len(gram) - 1, penalty)))
+    return linalg.cho_solve(linalg.cho_factor(gram + penalties), products)
 
 
 def _numbers(space: Any, values: Observations) -> np.ndarray:

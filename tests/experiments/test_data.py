@@ -41,6 +41,12 @@ def test_a_table_is_learned_from_and_judged(table, capsys):
         estimate = json.loads(softrl(capsys, "evaluate", run, "--data", "later.csv", "--json", "--safe", *extra))
         assert estimate["mean"] == pytest.approx(20 * (old["size"] > 500).mean(), abs=1)
         assert estimate["logged_return"] == pytest.approx(old.profit.mean())
+        least, most = estimate["gain_confidence_interval"]
+        assert 0 < least < 20 * (old["size"] > 500).mean() - old.profit.mean() < most < least + 5
+    old[old.offer == "none"].to_csv("no gifts.csv", index=False)
+    command = "evaluate", run, "--data", "no gifts.csv", "--method", "fitted_q"
+    assert json.loads(softrl(capsys, *command, "--json"))["gain_confidence_interval"] == [None, None]
+    assert "the gain is +0 (95% CI -inf to +inf)" in softrl(capsys, *command)
     assert main(["evaluate", run]) == 1 and "trained on a dataset alone" in capsys.readouterr().err
 
 

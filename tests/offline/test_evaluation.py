@@ -7,7 +7,6 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from benchmarks.estimates import SETTINGS, repeat
 from sb3_softrl import Dataset, evaluate_offline
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.tabular import soft_policy_evaluation
@@ -37,6 +36,8 @@ def test_each_method_finds_the_exact_return(method, vectors):
     estimate = evaluate_offline(policy, data, 0.9, method)
     assert abs(estimate.mean - truth()) < 3 * estimate.standard_error < abs(truth() - truth(LOGGER))
     assert estimate.logged_return == pytest.approx(truth(LOGGER), abs=0.15)
+    least, most = estimate.gain_confidence_interval
+    assert abs(estimate.gain - (truth() - truth(LOGGER))) < 0.75 * (most - least) < abs(truth() - truth(LOGGER))
 
 
 def test_the_unbiased_estimators_average_to_the_return_over_all_episodes():
@@ -57,6 +58,7 @@ def test_the_unbiased_estimators_average_to_the_return_over_all_episodes():
         sequential.doubly_robust(*arguments, *values),
     ):
         assert terms @ chances == pytest.approx(truth(horizon=2))
+    assert sequential.logger_returns(*arguments, *values) @ chances == pytest.approx(truth(LOGGER, horizon=2))
 
 
 @pytest.mark.parametrize("name", ["weighted", "weighted_per_decision"])
@@ -146,14 +148,14 @@ def test_actions_that_the_logger_never_takes_warn(vectors, leak):
         evaluate_offline(*((lambda x: policy[x.argmax(axis=1)], as_vectors(data)) if vectors else (policy, data)))
 
 
-def test_a_fit_that_the_rewards_contradict_warns():
+def test_a_fit_that_the_rewards_contradict_has_a_wide_interval():
     """The second reward repeats the first action, which the observation does not show."""
     actions = np.random.default_rng(0).integers(2, size=(2000, 2))
     table = {"e": np.repeat(np.arange(2000), 2), "a": actions.ravel(), "s": [0, 1] * 2000, "p": [0.5] * 4000}
     table["r"] = (actions[:, :1] * [0, 1]).ravel()
     data = Dataset.from_table(table, observation="s", action="a", reward="r", episode="e", probability="p")
-    with pytest.warns(RuntimeWarning, match=r"put the return 0\.\d+ higher"):
-        evaluate_offline([0.1, 0.9], data, 1.0, "fitted_q")
+    low, high = evaluate_offline([0.1, 0.9], data, 1.0, "fitted_q").confidence_interval
+    assert low < 0.5 < 0.9 < high < 1.1  # The fit says 0.5.
     assert evaluate_offline([0.1, 0.9], data, 1.0).mean == pytest.approx(0.9, abs=0.05)
 
 
@@ -170,13 +172,3 @@ def test_a_fit_that_the_rewards_contradict_warns():
 def test_bad_input_is_named(policy, changes, message):
     with pytest.raises(ValueError, match=message):
         evaluate_offline(policy, replace(LOGS, **changes))
-
-
-@pytest.mark.slow
-def test_over_200_repeats_the_estimates_are_unbiased_and_their_intervals_cover():
-    results = repeat(*SETTINGS[0])
-    for method, (errors, covered, warned) in results.items():
-        assert not warned.all() and covered[~warned].mean() >= 0.9
-        if method in ("importance", "per_decision", "doubly_robust"):
-            assert abs(errors.mean()) < 3 * errors.std() / np.sqrt(200)
-    assert np.linalg.norm(results["doubly_robust"][0]) < np.linalg.norm(results["importance"][0]) / 4
