@@ -55,7 +55,7 @@ class OfflineEstimate:
         return (
             f"return at gamma={self.gamma:g} is {self.mean:.5g} (95% CI {low:.5g} to {high:.5g}, {self.method}, "
             f"effective sample size {self.effective_sample_size:,.0f}); the logger earned {self.logged_return:.5g}, "
-            f"so the gain is {self.gain:+.4g} (95% CI {least:+.4g} to {most:+.4g})"
+            f"and the gain is {self.gain:+.4g} (95% CI {least:+.4g} to {most:+.4g})"
         )
 
 
@@ -108,15 +108,14 @@ def evaluate_offline(
         log_ratios[rows] = player.log_likelihood(batch, data.actions[rows])
         coverage.see(rows, batch, log_ratios[rows])
         params += [batch] if method in METHODS[4:] else []
+    weights = None
     if logged is not None:
         log_ratios -= logged
         log_ratios[np.abs(log_ratios) < 1e-5] = 0  # Single precision must not give the logger a gain over itself.
-
-    weights = None
-    if logged is not None:
         del logged
         weights = judge_weights(episodes, log_ratios, data.rewards, coverage.share(log_ratios), method in METHODS[:2])
     del log_ratios
+
     if weights is not None and not params:
         evidence = _by_weights(method, episodes, weights, data.rewards)
     else:
