@@ -7,13 +7,17 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import get_device
 
 from sb3_softrl.agent.priors import PriorArgument
-from sb3_softrl.base import SoftOnPolicyAlgorithm
 from sb3_softrl.base.diagnostics import change_since
 from sb3_softrl.base.model import EnvArgument
-from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, schedulable
+from sb3_softrl.base.trust_region import TrustRegionAlgorithm
+from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, or_auto, schedulable
+from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable, is_schedule
+from sb3_softrl.data.logged import SpacesOf
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.objectives import adapt_kl_coef
 from sb3_softrl.objectives.policy_gradient import Surrogate
 
@@ -27,32 +31,36 @@ _IF_STALLED = (
 )
 
 
-class KLPPO(SoftOnPolicyAlgorithm):
+class KLPPO(TrustRegionAlgorithm):
     """Maximises ``E[ρ·A] − β·E[KL(π_old‖π)]``, with the exact KL, and adapts β so that the KL stays near a target.
 
     It takes the arguments of SB3's PPO, with no clipping unless ``clip_range`` is given, and these:
 
-    :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
+    :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
+    :param n_steps: By default a rollout holds about 4 episodes, and from 512 to 4,096 steps over all envs.
     :param kl_coef: β at the start. With ``kl_target=None`` it is fixed, and may be a schedule.
-    :param kl_target: The KL per update that β is steered towards. No update takes over twice that.
+    :param kl_target: The KL per update that β is steered towards. No update takes over twice that. ``"auto"`` is
+        0.015 for a rollout of 512 steps, and rises to 0.064 for one of 4,096. At τ = 0 it also makes the model
+        explore: it seeks new states until rewards differ, and keeps trying discrete actions that are seldom good.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
-    _rules = SoftOnPolicyAlgorithm._rules | {
+    _rules = TrustRegionAlgorithm._rules | {
         # rl_zoo3 loads models for evaluation with a schedule of 0 here.
         "clip_range": optional(schedulable(POSITIVE, first=NON_NEGATIVE)),
         "clip_range_vf": optional(schedulable(POSITIVE)),
         "ent_coef": schedulable(FINITE),
         "kl_coef": schedulable(NON_NEGATIVE),
-        "kl_target": optional(schedulable(POSITIVE)),
+        "kl_target": or_auto(optional(schedulable(POSITIVE))),
         "normalize_advantage": flag,
         "target_kl": optional(schedulable(POSITIVE)),
         "vf_coef": NON_NEGATIVE,
     }
-    _adapted = SoftOnPolicyAlgorithm._adapted | {"kl_coef": "_adapted_kl_coef"}
+    _adapted = TrustRegionAlgorithm._adapted | {"kl_coef": "_adapted_kl_coef"}
+    _kl_argument, _default_rate = "kl_target", 2e-3
 
     clip_range: Schedulable | None
     clip_range_vf: Schedulable | None
@@ -66,11 +74,11 @@ class KLPPO(SoftOnPolicyAlgorithm):
         policy: str | type[ActorCriticPolicy],
         env: EnvArgument,
         learning_rate: Schedulable | None = None,
-        n_steps: int = 512,
+        n_steps: int | None = None,
         batch_size: int = 64,
         n_epochs: int = 10,
         gamma: float = 0.99,
-        gae_lambda: float = 0.93,
+        gae_lambda: float = 0.95,
         clip_range: Schedulable | None = None,
         clip_range_vf: Schedulable | None = None,
         normalize_advantage: bool = True,
@@ -91,7 +99,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
         _init_setup_model: bool = True,
         *,
         kl_coef: Schedulable = 1.0,
-        kl_target: Schedulable | None = 0.015,
+        kl_target: Schedulable | None = "auto",
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
         engine: str = "auto",
@@ -130,7 +138,7 @@ class KLPPO(SoftOnPolicyAlgorithm):
         losses = self._run_epochs(objective, batch)
         change = change_since(batch, self._engine)
         if self.kl_target is not None:
-            target = self.scheduled_value("kl_target", 0)
+            target = self._kl_for(batch.size)
             self._adapted_kl_coef = adapt_kl_coef(objective.kl_weight, change.kl, target)
             for _ in range(_MOST_CUTS):
                 if not change.kl > _OVERSHOOT * target:
@@ -145,3 +153,10 @@ class KLPPO(SoftOnPolicyAlgorithm):
             self.logger.record("train/clip_range", clip_range)
             self.logger.record("train/clip_fraction", np.mean(np.abs(np.expm1(change.log_ratios)) > clip_range))
         self._end_update(batch, losses, change)
+
+
+def imitation_of(data: Dataset, owner: Any, seed: int | None, device: Any, progress_bar: bool | None = False) -> KLPPO:
+    """A model of the dataset's logger, with the spaces of ``owner``, a model or an env."""
+    with preserved_globals(get_device(device)):
+        model = KLPPO("MlpPolicy", SpacesOf(owner), seed=seed, device=device)
+        return model.imitate(data, progress_bar=progress_bar)

@@ -10,10 +10,11 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_softrl.agent.priors import PriorArgument
-from sb3_softrl.base import RolloutBatch, SoftOnPolicyAlgorithm
+from sb3_softrl.base import RolloutBatch
 from sb3_softrl.base.diagnostics import Change, change_since
 from sb3_softrl.base.model import EnvArgument
-from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, number, schedulable
+from sb3_softrl.base.trust_region import TrustRegionAlgorithm
+from sb3_softrl.common.arguments import NON_NEGATIVE, POSITIVE, flag, integer, is_auto, number, or_auto, schedulable
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.objectives import surrogate
@@ -25,18 +26,21 @@ _IF_STALLED = (
 )
 
 
-class TRPO(SoftOnPolicyAlgorithm):
+class TRPO(TrustRegionAlgorithm):
     """Maximises ``E[ρ·A]`` subject to ``E[KL(π_old‖π)] ≤ target_kl``, which holds on the whole rollout.
 
     It takes the arguments of sb3-contrib's TRPO, and these:
 
+    :param n_steps: By default a rollout holds about 4 episodes, and from 512 to 4,096 steps over all envs.
+    :param target_kl: ``"auto"`` starts at KLPPO's, and falls to a twentieth over at least 100,000 steps. At τ = 0 it
+        also makes the model explore as KLPPO does.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
 
-    _rules = SoftOnPolicyAlgorithm._rules | {
+    _rules = TrustRegionAlgorithm._rules | {
         "cg_damping": NON_NEGATIVE,
         "cg_max_steps": integer(1),
         "line_search_max_iter": integer(1),
@@ -44,12 +48,13 @@ class TRPO(SoftOnPolicyAlgorithm):
         "n_critic_updates": integer(0),
         "normalize_advantage": flag,
         "sub_sampling_factor": integer(1),
-        "target_kl": schedulable(POSITIVE),
+        "target_kl": or_auto(schedulable(POSITIVE)),
     }
-    _calls_loss = False
+    _calls_loss, _kl_argument = False, "target_kl"
 
     cg_max_steps: int
     cg_damping: float
+    target_kl: Schedulable
     line_search_shrinking_factor: float
     line_search_max_iter: int
     n_critic_updates: int
@@ -60,7 +65,7 @@ class TRPO(SoftOnPolicyAlgorithm):
         policy: str | type[ActorCriticPolicy],
         env: EnvArgument,
         learning_rate: Schedulable = 1e-3,
-        n_steps: int = 1024,
+        n_steps: int | None = None,
         batch_size: int = 64,
         gamma: float = 0.99,
         cg_max_steps: int = 15,
@@ -74,7 +79,7 @@ class TRPO(SoftOnPolicyAlgorithm):
         rollout_buffer_class: type[RolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
         normalize_advantage: bool = True,
-        target_kl: Schedulable = 0.015,
+        target_kl: Schedulable = "auto",
         sub_sampling_factor: int = 1,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -97,7 +102,7 @@ class TRPO(SoftOnPolicyAlgorithm):
         batch = self._begin_update()
         if self.normalize_advantage:
             batch = batch.normalized()
-        max_kl = self.scheduled_value("target_kl", 0)
+        max_kl = self._kl_for(batch.size) * (self._default_decay if is_auto(self.target_kl) else 1)
         fraction, change = self._line_search(batch, self._natural_step(batch, max_kl), max_kl)
         value_losses = [loss for _ in range(self.n_critic_updates) for loss in self._fit_critic(batch, self.batch_size)]
         self._n_updates += 1

@@ -491,11 +491,16 @@ class SoftModel(BaseAlgorithm):
             return self._adapted_temperature or 0.0
         return given if type(given) is float and 0 <= given < math.inf else self.scheduled_value("temperature", 0)
 
+    @property
+    def _default_decay(self) -> float:
+        """What is left of a step size that falls by default."""
+        return max(_RATE_FLOOR, 1 - self.num_timesteps / max(self._total_timesteps, _SHORTEST_DECAY))
+
     def _update_learning_rate(self, optimizers: Any, whole: bool = False) -> None:
         """``whole`` lets the default rate run out with this call, however short it is."""
         progress = self._current_progress_remaining
         if self.learning_rate is None and not whole:
-            progress = max(0.0, 1 - self.num_timesteps / max(self._total_timesteps, _SHORTEST_DECAY))
+            progress = self._default_decay
         rate = self.lr_schedule(progress)
         if not 0 <= rate < np.inf:
             raise ValueError(f"learning_rate must be finite and at least 0, but its schedule gave {rate}")

@@ -37,7 +37,7 @@ from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.base.symptoms import Exploration, pinned_share
-from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, copy_kwargs, flag, integer
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, Rule, copy_kwargs, flag, integer
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.mismatches import SpaceError
 from sb3_softrl.common.observations import map_arrays, network_space, select_rows
@@ -89,7 +89,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
     }
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict, spaces.Tuple)
     _value_span = 5.0
-    _rules = SoftAlgorithm._rules | {
+    _rules: ClassVar[dict[str, Rule]] = SoftAlgorithm._rules | {
         "batch_size": integer(1),
         "gae_lambda": FRACTION,
         "max_grad_norm": GRADIENT_NORM,
@@ -231,13 +231,18 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
             self._warn_once("An MlpPolicy usually trains faster on the CPU than on the GPU; try device='cpu'.")
         return policy
 
+    @property
+    def current_n_steps(self) -> int:
+        """The steps that each env takes in the next rollout."""
+        return self.n_steps
+
     def _build_buffer(self) -> None:
         space: Any = self.observation_space
         stock = DictRolloutBuffer if isinstance(space, spaces.Dict) else RolloutBuffer
         self.rollout_buffer_class = kind = self.rollout_buffer_class or stock
         settings = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
         actions = Product(self.action_space, False).flat_space if is_composite(self.action_space) else self.action_space
-        self.rollout_buffer = kind(self.n_steps, space, actions, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
+        self.rollout_buffer = kind(self.current_n_steps, space, actions, **settings, **self.rollout_buffer_kwargs)  # type: ignore[arg-type]
 
     def _build_agent(self, policy: Any) -> ActorCriticAgent:
         return actor_critic_agent(policy, self.observation_space, self.action_space)
@@ -286,7 +291,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
             callback.on_training_start(Locals(locals()), globals())
             watched = not is_passive(callback)
             while self.num_timesteps < total_timesteps:
-                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):  # type: ignore[arg-type]
+                n_steps = self.current_n_steps
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps):  # type: ignore[arg-type]
                     break
                 iteration += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)

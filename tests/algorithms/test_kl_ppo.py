@@ -34,7 +34,7 @@ def test_set_up_as_ppo_it_makes_ppos_update(space, extra, engine, monkeypatch):
 
 @pytest.mark.parametrize("truncates", [False, True])
 def test_the_rollout_holds_what_sb3_would_compute(truncates, engine):
-    model, raw = small("KLPPO", Noise(length=5, truncates=truncates), gamma=0.9, engine=engine), []
+    model, raw = small("KLPPO", Noise(length=5, truncates=truncates), gamma=0.9, kl_target=0.01, engine=engine), []
     model.learn(1008)  # Until the units have settled, measuring them changes what the networks compute.
 
     def step(callback):

@@ -261,4 +261,5 @@ def _log_interval(model: BaseAlgorithm, run: Run) -> dict[str, Any]:
     if not isinstance(model, OnPolicyAlgorithm):
         return {}
     # With rollouts of a few steps, logging each one would take longer than learning from it.
-    return {"log_interval": max(1, run.config["n_timesteps"] // (model.n_steps * model.n_envs * _LOG_ROWS))}
+    rollout = getattr(model, "current_n_steps", model.n_steps) * model.n_envs
+    return {"log_interval": max(1, run.config["n_timesteps"] // (rollout * _LOG_ROWS))}
