@@ -20,7 +20,7 @@ import torch as th
 import sb3_softrl
 from benchmarks.units import score
 
-FIRST_SEED = 100  # The defaults were chosen on seeds below it.
+FIRST_SEED = 200  # The defaults were chosen on seeds below it.
 Q, ON_POLICY = ["SoftDQN", "DQN"], ["KLPPO", "TRPO", "PPO"]
 CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO"]
 
@@ -88,13 +88,12 @@ def run(job):
 
 
 def figure(number):
-    return f"{number:,.{0 if abs(number) >= 10 or not number else 2}f}".replace("-", "−")
+    return f"{number:,.{0 if abs(number) >= 10 or not number else 2 if abs(number) >= 0.1 else 4}f}".replace("-", "−")
 
 
-def cell(runs):
+def cell(returns):
     """The mean and the worst seed."""
-    returns = [one for one, _ in runs]
-    return "" if not runs else figure(np.mean(returns)) + f" ({figure(min(returns))})" * (len(runs) > 1)
+    return "" if not returns else figure(np.mean(returns)) + f" ({figure(min(returns))})" * (len(returns) > 1)
 
 
 def main():
@@ -126,7 +125,8 @@ def main():
 
     print("| env | steps |", " | ".join(CLASSES), "|\n|---|" + "--:|" * (len(CLASSES) + 1))
     for task in TASKS:
-        print(f"| {task.env} | {task.steps // 1000:,}k |", " | ".join(cell(runs(name, task)) for name in CLASSES), "|")
+        cells = (cell([earned for earned, _ in runs(name, task)]) for name in CLASSES)
+        print(f"| {task.env} | {task.steps // 1000:,}k |", " | ".join(cells), "|")
     seconds = ([spent for _, spent in runs(name, TASKS[0])] for name in CLASSES)
     print("| CPU seconds on CartPole | |", " | ".join(f"{np.median(one):.1f}" if one else "" for one in seconds), "|")
 

@@ -7,48 +7,97 @@ import argparse
 import json
 import subprocess
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.box2d.lunar_lander import heuristic
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import safe_mean
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.defaults import cell
 from benchmarks.units import make, masks_of, random_action, score
 from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, load
 from sb3_softrl.envs import LearnedReward
 
 EPISODES = 20
-# The env, the logged episodes, and τ.
-OFFLINE = {"Stock": (300, 10.0), "LunarLander-v3": (100, 0.1)}
-GRADIENT_STEPS, BATCH_SIZE = 50_000, 256
-HALF_TRAINED = 150_000
+LOGGER_STEPS = 300_000
 # The env, the number of demonstrations, and the demonstrator's steps of training. The lander has Gymnasium's own rule.
 INVERSE = {"CartPole-v1": (3, 100_000), "Acrobot-v1": (3, 200_000), "LunarLander-v3": (10, None)}
 INVERSE_STEPS, FRESH_STEPS = 20_000, 50_000
 
 
 @cache
-def agent(folder, name, steps):
-    if not (path := folder / f"{name}_{steps}.zip").exists():
+def agent(folder, name, steps, enough=np.inf):
+    """It stops early once its last 32 episodes have earned ``enough``, which takes longer on some processors."""
+    if not (path := folder / f"{name}_{steps}_{enough}.zip").exists():
         env = VecNormalize(make_vec_env(name, 16, seed=0), gamma=0.995)
         settings = {"n_steps": 256, "batch_size": 256, "n_epochs": 6, "gamma": 0.995, "gae_lambda": 0.97}
-        KLPPO("MlpPolicy", env, learning_rate="lin_1e-3", seed=0, device="cpu", **settings).learn(steps).save(path)
+        model = KLPPO("MlpPolicy", env, learning_rate="lin_1e-3", stats_window_size=32, seed=0, **settings)
+        model.learn(steps, lambda *_: not safe_mean([one["r"] for one in model.ep_info_buffer]) > enough).save(path)
     return load(path)
+
+
+class Offers(gym.Env):
+    """One choice among four offers. The noise in the reward is larger than the gaps between them."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (6,)), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tastes = self.np_random.normal(size=6).astype(np.float32)
+        return self.tastes, {}
+
+    def step(self, action):
+        return self.tastes, 0.5 * float(self.tastes[action]) + self.np_random.normal(), True, False, {}
+
+
+class Log(NamedTuple):
+    env: Callable
+    rule: Callable | float  # from the env and an observation to an action; or the return that an agent is trained to
+    random_share: float
+    episodes: int
+    scored_episodes: int = EPISODES
+
+
+LANDER, LAKE = partial(make, "LunarLander-v3"), [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
+OFFLINE = {
+    "Stock": Log(partial(make, "Stock"), lambda env, _: env.rule(), 0.3, 300),
+    "LunarLander, half-trained": Log(LANDER, 30, 0, 100, 50),
+    "LunarLander, trained": Log(LANDER, 200, 0, 100, 50),
+    "LunarLander, expert": Log(LANDER, heuristic, 0.05, 30, 50),
+    "FrozenLake, random": Log(partial(make, "FrozenLake-v1"), lambda _, state: LAKE[state], 1, 3000, 500),
+    "MountainCar": Log(partial(make, "MountainCar-v0"), lambda _, seen: 2 * (seen[1] > 0), 0.3, 100),
+    "CartPole, rescaled": Log(partial(make, "CartPole-v1", 1e-4), lambda env, _: env.unwrapped.state[2] > 0, 0.3, 300),
+    "Offers, good rule": Log(Offers, lambda _, seen: seen[:4].argmax(), 0.2, 2000, 5000),
+    "Offers, poor rule": Log(Offers, lambda _, seen: seen[:2].argmax(), 0.5, 20_000, 5000),
+}
 
 
 @cache
 def logs(folder, name):
     """All seeds learn from the same logs."""
     if not (path := folder / f"{name}.npz").exists():
-        env = make(name)
-        # The rule, but 3 times in 10 any order.
-        noisy_rule = lambda _: [0.7 * (np.arange(9) == env.rule()) + 0.3 / 9]  # noqa: E731
-        logger = noisy_rule if name == "Stock" else agent(folder, name, HALF_TRAINED)
-        Dataset.collect(logger, env, OFFLINE[name][0], seed=0).save(path)
+        log = OFFLINE[name]
+        env, share = log.env(), log.random_share
+
+        def noisy_rule(batch):
+            n = env.action_space.n
+            return [(1 - share) * (np.arange(n) == log.rule(env, batch[0])) + share / n]
+
+        logger = noisy_rule if callable(log.rule) else agent(folder, env.spec.id, LOGGER_STEPS, log.rule)
+        Dataset.collect(logger, env, log.episodes, seed=0).save(path)
     return Dataset.load(path)
+
+
+def played(name, act):
+    if name in OFFLINE:
+        return score(OFFLINE[name].env(), act, OFFLINE[name].scored_episodes)
+    return score(make(name), act, EPISODES)
 
 
 @cache
@@ -60,9 +109,7 @@ def demonstrations(folder, name, seed):
 
 
 def scored(name, model):
-    return score(
-        make(name), lambda env, x: model.predict(x, deterministic=True, action_masks=masks_of(env))[0], EPISODES
-    )
+    return played(name, lambda env, x: model.predict(x, deterministic=True, action_masks=masks_of(env))[0][()])
 
 
 def by_peer(python, method, name, data, seed, folder):
@@ -80,27 +127,17 @@ def by_peer(python, method, name, data, seed, folder):
             action, masks = int(peer.stdout.readline()), masks_of(env)
             return action if masks is None else min(action, masks.sum() - 1)  # The largest order that fits.
 
-        return score(make(name), act, EPISODES)
+        return played(name, act)
 
 
 def offline(options, name, seed):
     data = partial(logs, options.folder, name)
-    habit = cache(lambda: KLPPO("MlpPolicy", data(), seed=seed, device="cpu").imitate(data()))
-
-    def improved():
-        model = SoftDQN(
-            "MlpPolicy",
-            data(),
-            prior=habit(),
-            temperature=OFFLINE[name][1],
-            batch_size=BATCH_SIZE,
-            seed=seed,
-            device="cpu",
-        )
-        return scored(name, model.learn_offline(data(), GRADIENT_STEPS))
-
-    rows = {"the logs": lambda: data().returns().mean(), "imitate": lambda: scored(name, habit())}
-    rows["SoftDQN.learn_offline"] = improved
+    model = cache(lambda: SoftDQN("MlpPolicy", data(), seed=seed, device="cpu").learn_offline(data()))
+    rows = {
+        "the logs": lambda: data().returns().mean(),
+        "imitate": lambda: scored(name, model().prior),
+        "SoftDQN.learn_offline": lambda: scored(name, model()),
+    }
     for method in ("BC", "CQL") if options.d3rlpy else ():
         rows[f"d3rlpy's {method}"] = lambda m=method: by_peer(
             options.d3rlpy, f"d3rlpy {m}", name, data(), seed, options.folder
@@ -160,13 +197,9 @@ def main():
                     scores[key] = float(run())
                     print(json.dumps([*key, scores[key]]), file=file, flush=True)
                 cells.setdefault(row, {}).setdefault(name, []).append(scores[key])
-    print("| |", " | ".join(names), "|\n|---|" + "--:|" * len(names))
-    for row, by_env in cells.items():
-        print(
-            f"| {row} |",
-            " | ".join(f"{np.mean(x):,.0f} ({min(x):,.0f})".replace("-", "−") for x in by_env.values()),
-            "|",
-        )
+    print("| |", " | ".join(cells), "|\n|---|" + "--:|" * len(cells))
+    for name in names:
+        print(f"| {name} |", " | ".join(cell(by_env.get(name, [])) for by_env in cells.values()), "|")
 
 
 if __name__ == "__main__":

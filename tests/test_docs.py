@@ -12,6 +12,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC
 import sb3_softrl
 from benchmarks.real_envs import Stock
 from benchmarks.result_tables import tables
+from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.algorithm import SoftAlgorithm
 
 ROOT = Path(__file__).parents[1]
@@ -67,7 +68,9 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_page_on_logs_ends_in_a_policy_that_beats_the_logger(tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [2000, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_the_page_on_logs_ends_in_a_policy_that_beats_the_logger(steps, tmp_path, monkeypatch):
+    monkeypatch.setattr(SoftOffPolicyAlgorithm.learn_offline, "__defaults__", (steps,))
     monkeypatch.chdir(tmp_path)
     estimate = run("docs/logs.md")["estimate"]
     assert estimate.confidence_interval[0] > estimate.logged_return

@@ -13,7 +13,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_softrl.agent.dueling import Dueling
+from sb3_softrl.agent.q_networks import Dueling
 from sb3_softrl.common.arrays import as_numpy
 
 

@@ -52,13 +52,18 @@ class RewardMoments(Moments):
         return float(self.high[1])
 
     @property
+    def ending_share(self) -> float:
+        """The share of the steps that terminate an episode."""
+        return float(self.mean[2]) if self.count else 0.0
+
+    @property
     def has_signal(self) -> bool:
         """Whether two episodes can have earned differently. A constant reward suffices if episodes terminate."""
         return self.count > 0 and bool(self.high[0] > self.low[0] or (self.high[2] > 0 and self.largest > 0))
 
     def horizon(self, gamma: float) -> float:
         """How many rewards a return adds up."""
-        return 1 / max(1 - gamma * (1 - float(self.mean[2])), 1e-3)
+        return 1 / max(1 - gamma * (1 - self.ending_share), 1e-3)
 
     def returns(self, gamma: float, temperature: float) -> tuple[float, float]:
         """A level at which values can start, and how far from it they are likely to end."""

@@ -1,5 +1,6 @@
 """Soft Q-learning for Discrete and MultiDiscrete actions."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,15 @@ from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
 from sb3_softrl.agent.distributions import by_part
 from sb3_softrl.agent.holding import with_holds
 from sb3_softrl.agent.priors import PriorArgument
+from sb3_softrl.algorithms.kl_ppo import imitation_of
 from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
+from sb3_softrl.base.offline_learning import scarcity, temperature_for
 from sb3_softrl.common.arguments import FRACTION, integer, is_auto, number, optional, or_auto
 from sb3_softrl.common.arrays import Array, astype, library, like, pick
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.estimators.returns import tree_backup
 from sb3_softrl.estimators.soft_maximum import soft_maximum
 from sb3_softrl.objectives import adapt_temperature
@@ -32,13 +36,18 @@ _STEERED_STEPS = 128
 _GAP_SHARE, _MEASURED_STEPS, _MEASURING_INTERVAL = 0.1, 256, 32
 # Munchausen's term then counts an action as at most this many of the network's τ below the state's value.
 _MOST_REGRET = 20.0
-# Rewards are rare if under this share of them differs from the rest.
+# Rewards are rare if under this share of them differs from the rest, and under this share of steps ends an episode.
 _RARE = 0.1
 # What None stands for, by the kind of temperature.
 _WITH_AUTO = {"munchausen": 0.9, "n_steps": 8, "exploration_final_eps": 0.01}
+_NETWORK_WITH_AUTO = {"net_arch": [128, 128], "layer_norm": True}
 _WITH_A_NUMBER = {"munchausen": 0.0, "n_steps": 1, "exploration_final_eps": 0.0, "exploration_fraction": 0.1}
 # With exploration_fraction=None, ε falls over this share of the budget, or over this many steps if they are more.
 _EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
+# It then stays at one random action an episode, or at most this, and falls again over this last share of the budget.
+_MOST_LASTING, _SETTLING_SHARE = 0.3, 1 / 3
+# In `learn_offline`, weights decay as in AdamW: by this times the dataset's features per step, or at most by this.
+_DECAY, _MOST_DECAY = 1500.0, 2.0
 _STOCK_BUFFERS = None, ReplayBuffer, DictReplayBuffer
 
 
@@ -46,12 +55,13 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log Σₐ prior·exp(Q/τ)``, and acts by ``π = prior·exp((Q − V)/τ)``.
 
     It takes the arguments of SB3's DQN, and these. ``n_steps > 1`` is a tree backup, and
-    ``policy_kwargs=dict(dueling=True)`` a dueling network. Unless they are given, ``munchausen``, ``n_steps`` and
-    ``exploration_final_eps`` are 0.9, 8 and 0.01 with ``temperature="auto"``, and otherwise 0, 1 and 0. The MLP's two
-    layers are 128 wide with it, and otherwise 64.
+    ``policy_kwargs`` also takes ``dueling`` and ``layer_norm``. Unless they are given, ``munchausen``, ``n_steps`` and
+    ``exploration_final_eps`` are 0.9, 8 and 0.01 with ``temperature="auto"``, and otherwise 0, 1 and 0. Unless
+    ``net_arch`` is given, the MLP then has two layers of 128 with LayerNorm, and otherwise is SB3's.
 
     :param learning_rate: By default it falls in a line from 2e-3 to a twentieth of that, over at least 100,000 steps.
     :param exploration_fraction: With ``"auto"``, by default 30% of the budget, or 10,000 steps if they are more.
+        Where episodes are short, ε then stays at about one random action in each, until the budget's last third.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that the policy has this entropy, in nats.
     :param munchausen: α, the weight of the log-policy that Munchausen DQN adds to the reward. 0 turns it off.
     :param double_q: In the targets, take π from the online network, and only Q from the target network.
@@ -83,7 +93,9 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     exploration_fraction: float | None
     exploration_initial_eps: float
     exploration_final_eps: float
-    _rewards_are_rare = True
+    _rewards_are_rare, _weight_decay = True, 0.0
+    # What `n_steps=None` stood for, unless a number was given.
+    _implied_n_steps: int | None = None
     # For each env: the steps for which it still holds a random action, and that action; or nothing.
     _holds: list[list[Any]] = []  # noqa: RUF012
 
@@ -136,7 +148,8 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         if exploration_initial_eps is None:
             arguments["exploration_initial_eps"] = 1.0 if arguments["exploration_final_eps"] else 0.0
         self.exploration_schedule, self.exploration_rate = None, 0.0
-        self._default_net_arch = [128, 128] if is_auto(temperature) else None
+        self._implied_n_steps = None if n_steps else arguments["n_steps"]
+        self._default_network = dict(_NETWORK_WITH_AUTO) if is_auto(temperature) else {}
         super().__init__(**self._keep_own(arguments))
 
     def _check_combinations(self) -> None:
@@ -149,8 +162,8 @@ class SoftDQN(SoftOffPolicyAlgorithm):
 
     def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
         is_plain = policy_class in (DQNPolicy, MultiInputPolicy) and "features_extractor_class" not in policy_kwargs
-        widths = {"net_arch": self._default_net_arch} if is_plain else {}
-        return super()._make_policy(policy_class, widths | policy_kwargs)
+        ours = self._default_network if is_plain and "net_arch" not in policy_kwargs else {}
+        return super()._make_policy(policy_class, ours | policy_kwargs)
 
     @property
     def _network_temperature(self) -> float:
@@ -165,7 +178,9 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         if self.n_steps > 1 and buffer is not None and not replay.is_stock(buffer):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
         super().train(gradient_steps, batch_size)
-        if is_auto(self.temperature) and self._n_updates % _MEASURING_INTERVAL < gradient_steps:
+        if is_auto(self.temperature) and self._offline_interval:
+            self._decay_weights(gradient_steps)
+        elif is_auto(self.temperature) and self._n_updates % _MEASURING_INTERVAL < gradient_steps:
             self._measure_task()
         if self.target_entropy is not None and n_collected:
             widest = np.log([part.stop - part.start for part in self._agent.layout.parts]).sum()
@@ -182,8 +197,26 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         best, worst = np.where(allowed, q, -np.inf), np.where(allowed, q, np.inf)
         gap = np.mean([best[:, part].max(axis=1) - worst[:, part].min(axis=1) for part in agent.layout.parts])
         self._adapted_temperature = _GAP_SHARE * float(gap) * (1 - self.munchausen)
-        self._rewards_are_rare = bool(np.mean(steps.rewards != np.median(steps.rewards)) < _RARE)
+        events = np.array([steps.rewards != np.median(steps.rewards), steps.discounts == 0])
+        self._rewards_are_rare = bool(max(events.mean(axis=1)) < _RARE)
         self._inform_agent()
+
+    def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
+        if self.prior is None:
+            self.prior = imitation_of(data, self, self.seed, self.device, progress_bar)
+        if is_auto(self.temperature):
+            self._adapted_temperature = temperature_for(data, self.gamma)
+            self._weight_decay = min(_DECAY * scarcity(data), _MOST_DECAY)
+
+    @property
+    def _backup_steps(self) -> int:
+        """On a dataset, long backups spread the network's errors faster than its steps can correct them."""
+        return 1 if self._offline_interval and self.n_steps == self._implied_n_steps else self.n_steps
+
+    def _decay_weights(self, n_steps: int) -> None:
+        """With no new steps to correct it, a network would learn a small dataset's noise by heart."""
+        share = math.exp(-n_steps * self.policy.optimizer.param_groups[0]["lr"] * self._weight_decay)
+        self._engine.set_weights("q", share * self._engine.weights("q"))
 
     def _bonus(self, advantages: Array) -> Array:
         """Munchausen's term. ``τ·log(π/prior)`` is the advantage, which under a prior can be positive."""
@@ -257,7 +290,11 @@ class SoftDQN(SoftOffPolicyAlgorithm):
             elapsed += self._earlier_steps / budget
             fraction = max(_EXPLORING_SHARE, _FEWEST_EXPLORING / budget)
         ahead = 1 - elapsed / fraction if elapsed < fraction else 0.0
-        return ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
+        rate = ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
+        if self.exploration_fraction is None and self.exploration_final_eps:
+            lasting = min(self._agent.normalizer.rewards.ending_share, _MOST_LASTING)
+            rate = max(rate, lasting * min(progress_remaining / _SETTLING_SHARE, 1))
+        return rate
 
     def _on_step(self) -> None:
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)

@@ -15,15 +15,15 @@ from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolic
 
 from sb3_softrl.agent.batches import ReplayBatch
 from sb3_softrl.agent.distributions import FORBIDDEN
-from sb3_softrl.agent.dueling import make_dueling
 from sb3_softrl.agent.edges import last_layer
 from sb3_softrl.agent.outputs import QOutputs
 from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.agent.q_actions import QActions
 from sb3_softrl.agent.q_agent import QAgent
+from sb3_softrl.agent.q_networks import extend
 from sb3_softrl.base.fitting import Fit, fitting
 from sb3_softrl.base.model import EnvArgument, given
-from sb3_softrl.base.offline_learning import check_result, hold_to_logs
+from sb3_softrl.base.offline_learning import hold_to_logs, require_known_endings, value_bounds
 from sb3_softrl.base.replaying import ReplayingAlgorithm
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, flag, is_auto
@@ -32,7 +32,7 @@ from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
-from sb3_softrl.data.logged import as_buffer, require_dataset
+from sb3_softrl.data.logged import as_buffer, check_fit, require_dataset
 from sb3_softrl.data.priorities import Priorities
 from sb3_softrl.data.replay import Transitions
 from sb3_softrl.datasets.dataset import Dataset
@@ -93,6 +93,8 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     _priorities: Priorities | None = None
     # During `learn_offline`, the gradient steps between two updates of the target network.
     _offline_interval: int | None = None
+    # And the range to which it then holds the values in the targets.
+    _value_bounds: tuple[float, float] | None = None
 
     def __init__(
         self,
@@ -158,7 +160,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         block = 1
         if gradient_steps > 1 and replay.is_stock(buffer):
             row_size = sum(array[0, 0].size for array in arrays_of(buffer.observations))
-            block = max(1, _TARGET_BLOCK // (batch_size * self.n_steps * row_size))
+            block = max(1, _TARGET_BLOCK // (batch_size * self._backup_steps * row_size))
         loss, done, interval = 0.0, 0, self._offline_interval or self.target_update_interval
         while done < gradient_steps:
             n_steps = min(
@@ -194,10 +196,14 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         self._priorities.update(rows, errors, self.prioritized_replay_alpha)
         return loss
 
+    @property
+    def _backup_steps(self) -> int:
+        return self.n_steps
+
     def _sample(self, size: int, rows: np.ndarray | None = None) -> Transitions:
         """Steps whose actions are columns of Q."""
         rows = replay.draw_rows(self.replay_buffer, size, self._random.train) if rows is None else rows
-        data = self._read(rows, self.n_steps)
+        data = self._read(rows, self._backup_steps)
         return data if data.actions.ndim == 1 else data._replace(actions=self._agent.layout.columns(data.actions))
 
     def _as_played(self, actions: np.ndarray) -> np.ndarray:
@@ -221,12 +227,12 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     def _bootstrap(self, observations: Observations, log_prior: np.ndarray | None) -> tuple[Array, ...]:
         """The target network's Q, the Q that gives π, and ``V = E_π[Q_target − τ·log(π/prior)]``."""
         engine, temperature = self._engine, self._agent.temperature
-        if not self.double_q:
-            (q,) = engine.evaluate(["q_target"], observations)
-            return q, q, engine.soft_values(q, temperature, log_prior)
-        q, online = engine.evaluate(["q_target", "q"], observations)  # For its π, τ·log(π/prior) = Q_online − V_online.
-        gap = (self._agent.layout.policy(online, temperature, log_prior) * (q - online)).sum(axis=1)
-        return q, online, engine.soft_values(online, temperature, log_prior) + gap
+        q, *online = engine.evaluate(["q_target", "q"] if self.double_q else ["q_target"], observations)
+        guide = online[0] if online else q
+        values = engine.soft_values(guide, temperature, log_prior)
+        if online:  # For its π, τ·log(π/prior) = Q_online − V_online.
+            values = values + (self._agent.layout.policy(guide, temperature, log_prior) * (q - guide)).sum(axis=1)
+        return q, guide, values if self._value_bounds is None else values.clip(*self._value_bounds)
 
     def _descend(self, data: Transitions, targets: Array, batch_size: int) -> tuple[float, Array]:
         """A gradient step on each ``batch_size`` rows. Returns the summed loss, and each row's ``Q(s, a) − target``."""
@@ -312,7 +318,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_offline_interval", "_priorities", "_recent", "_unlogged_steps", "_untrained_steps"]
-        return [*super()._excluded_save_params(), *passing]
+        return [*super()._excluded_save_params(), *passing, "_value_bounds"]
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -327,11 +333,12 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
             raise ValueError(f"prioritized_replay=True draws from SB3's plain buffers: leave out either it or {other}")
 
     def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
-        others = {name: value for name, value in policy_kwargs.items() if name != "dueling"}
+        others = dict(policy_kwargs)
+        own = {name: flag(name, others.pop(name, False)) for name in ("dueling", "layer_norm")}
         both = network_space(self.observation_space), spaces.Discrete(QActions(self.action_space).width)
         policy = policy_class(*both, self.lr_schedule, **others)
-        if flag("dueling", policy_kwargs.get("dueling", False)):
-            make_dueling(policy, self.lr_schedule(1))
+        if any(own.values()):
+            extend(policy, self.lr_schedule(1), **own)
         return policy
 
     def _build_agent(self, policy: Any) -> QAgent:
@@ -363,10 +370,11 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool | None = None,
     ) -> SelfT:
-        """Train on a dataset alone, and return the model. Give it as ``prior`` a model that has imitated the dataset.
+        """Train on a dataset alone, and return the model.
 
-        From then on that prior forbids the actions that are too rare in the dataset to be judged. The target network is
-        updated every ``target_update_interval`` gradient steps, and at least 200 times.
+        A SoftDQN with no ``prior`` first imitates the logger for one, and with ``"auto"`` takes τ from the dataset.
+        From then on a model in ``prior`` forbids the actions that are too rare in the dataset to be judged. The target
+        network is updated every ``target_update_interval`` gradient steps, and at least 200 times.
 
         :param dataset: Steps with rewards. The model's own replay buffer is left as it is.
         :param gradient_steps: How many to take. Each counts as a timestep, for schedules and callbacks.
@@ -380,17 +388,24 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         if getattr(self._agent.vec_normalizer, "norm_reward", False) and self._reads_rewards:
             raise ValueError("learn_offline takes rewards in their own units: pass VecNormalize norm_reward=False")
         rewards = data.rewards if self._reads_rewards else np.zeros(len(data))
+        if self._reads_rewards and self.gamma:
+            require_known_endings(data)
+        check_fit(self, data)
+        self._prepare_offline(data, progress_bar)
         with fitting(self, data, rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
             self._prior_cutoff = hold_to_logs(self.get_agent(), data)
+            if self._reads_rewards and not self._has_own("rewards") and self.prior is not None:
+                self._value_bounds = value_bounds(data, self.gamma)
             logged = as_buffer(data, self.observation_space, self.action_space, self.gamma)
             own, self.replay_buffer, self._collecting = (self.replay_buffer, self._collecting), logged, False
             try:
                 self._fit_offline(fit)
             finally:
-                (self.replay_buffer, self._collecting), self._offline_interval = own, None
-        if self._reads_rewards and self.num_timesteps and not self._has_own("rewards"):
-            check_result(self.get_agent(), data, self.gamma)
+                (self.replay_buffer, self._collecting), self._offline_interval, self._value_bounds = own, None, None
         return self
+
+    def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
+        """Settle what a fit takes from its dataset."""
 
     def _fit_offline(self, fit: Fit) -> None:
         total, regresses = (

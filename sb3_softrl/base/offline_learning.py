@@ -1,21 +1,24 @@
-"""What holds Q-learning to a dataset, and what says that it has not held."""
+"""What holds Q-learning to a dataset."""
 
-import warnings
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_softrl.agent.priors import ModelPrior, Prior
+from sb3_softrl.agent.priors import ModelPrior
 from sb3_softrl.agent.q_agent import QAgent
 from sb3_softrl.base.fitting import inputs_of
-from sb3_softrl.common.errors import LearningWarning
-from sb3_softrl.common.observations import select_rows
+from sb3_softrl.common.observations import arrays_of, select_rows
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.datasets.members import codes_of, columns_of
 
 # The share of logged actions that the prior may come to forbid, and the most that its cutoff can be.
-_RARE, _HIGHEST_CUTOFF = 0.02, 0.3
+_RARE, _HIGHEST_CUTOFF = 0.02, 0.05
+# τ is this many times the error of a linear fit to the rewards, which counts at most this many features.
+_ERRORS, _MOST_FEATURES = 7.0, 64
+# Last rows stand out if their rewards' squared deviations sum to this many times those of any other place.
+_STANDING_OUT = 3.0
 _CHECKED_STEPS = 4096
 
 
@@ -48,27 +51,38 @@ def _states(agent: QAgent, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
     return inputs_of(agent, select_rows(data.observations, rows)), None if data.masks is None else data.masks[rows]
 
 
-def check_result(agent: QAgent, data: Dataset, gamma: float) -> None:
-    """Warn of the two signs that Q has been trusted where no step speaks for it."""
-    observations, masks = _states(agent, data, np.random.default_rng(0).integers(len(data), size=_CHECKED_STEPS))
-    layout, log_prior = agent.layout, agent.log_prior(observations, masks)
-    q, temperature = agent.outputs("q", observations).astype(np.float64), agent.temperature
-    advice = (
-        "Raise the temperature" if isinstance(agent.prior, ModelPrior) else "Pass as prior a model that has imitated it"
-    )
-    unlogged = (
-        np.bincount(layout.columns(codes_of(agent.action_space, data.actions)).ravel(), minlength=q.shape[1]) == 0
-    )
-    if (share := layout.policy(q, temperature, log_prior)[:, unlogged].sum(axis=1).clip(max=1).mean()) > 0.01:
-        message = f"{share:.0%} of the policy's actions are ones that the dataset never has. {advice}."
-        warnings.warn(message, LearningWarning, stacklevel=3)
+def scarcity(data: Dataset) -> float:
+    """Features per step. A linear fit's squared error is this share of the noise's variance."""
+    return min(sum(part[0].size for part in arrays_of(data.observations)), _MOST_FEATURES) / len(data)
+
+
+def temperature_for(data: Dataset, gamma: float) -> float:
+    """About the error that so few steps leave in an advantage. A smaller gain is no reason to leave the logger."""
     rewards: Any = data.rewards
-    horizon = 1 / (1 - gamma) if gamma < 1 else data.episode_lengths.max()
-    most = (
-        max(rewards.max(), 0) + temperature * Prior(layout.parts).max_entropy(agent.action_space)
-    ) * horizon + 0.1 * np.abs(rewards).mean() * horizon
-    if (value := layout.values(q, temperature, log_prior).mean()) > most > 0:
-        message = f"The values have grown to {value:.3g}, more than any rewards of the dataset add up to: the fit has "
-        message += "diverged. Pass policy_kwargs=dict(activation_fn=nn.Tanh), whose values level off where the dataset "
-        message += f"has few steps. {advice}, or lower gamma, if that is not enough."
-        warnings.warn(message, LearningWarning, stacklevel=3)
+    ending = data.terminated.sum() / len(data)
+    # An ending that may or may not come is noise too: it takes the rest of the return.
+    rest = rewards.mean(dtype=np.float64) * gamma * (1 - ending) / max(1 - gamma * (1 - ending), 1e-3)
+    return _ERRORS * math.sqrt((rewards.var(dtype=np.float64) + ending * (1 - ending) * rest**2) * scarcity(data))
+
+
+def value_bounds(data: Dataset, gamma: float) -> tuple[float, float]:
+    """The least and the most that the dataset's rewards can add up to."""
+    rewards: Any = data.rewards
+    if gamma == 1:
+        return -math.inf, math.inf
+    return min(float(rewards.min()), 0) / (1 - gamma), max(float(rewards.max()), 0) / (1 - gamma)
+
+
+def require_known_endings(data: Dataset) -> None:
+    """A last row is not learned from if nothing says what followed it. That is harmless only if it is like the rest."""
+    if data.terminated.any() or data.final_observations is not None:
+        return
+    rewards: Any = data.rewards
+    steps_left = np.repeat(np.cumsum(data.episode_lengths), data.episode_lengths) - np.arange(1, len(data) + 1)
+    spreads = np.bincount(steps_left, np.square(rewards - np.median(rewards), dtype=np.float64))
+    if len(spreads) > 1 and spreads[0] > _STANDING_OUT * spreads[1:].max():
+        raise ValueError(
+            "The rewards of the episodes' last rows stand out from all others, but nothing says whether an episode "
+            "ends there or was cut off, so they cannot be learned from. Name a column that is true where an episode "
+            "has ended with terminated=, or the columns of what followed with next_observation=."
+        )

@@ -18,9 +18,9 @@ from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 from torch.utils.hooks import RemovableHandle
 
-from sb3_softrl.agent.dueling import Dueling
 from sb3_softrl.agent.edges import is_edge_hook
 from sb3_softrl.agent.networks import TARGET, Stack
+from sb3_softrl.agent.q_networks import Dueling
 from sb3_softrl.engines.interface import refuse_bad_step
 
 _EXTRACTORS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)

@@ -33,7 +33,7 @@ def upgrade_manifest(manifest: dict[str, Any]) -> None:
             state[name] = value
             del manifest["pickled"][name]
         if "SoftDQN" in (manifest["algorithm"], *manifest["bases"]):  # Its networks had SB3's default size.
-            state["_default_net_arch"] = None
+            state["_default_network"] = {}
         if "autoscale" not in state:  # A model from before the argument existed trains on as it did.
             manifest["arguments"].setdefault("autoscale", False)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from torch import nn
 
 from benchmarks.defaults import Corridor
 from sb3_softrl import SoftDQN, load
@@ -53,6 +54,23 @@ def test_a_number_brings_none_of_the_aids_and_a_given_aid_is_kept():
     assert settings() == (0.9, 8, 0.01, [128, 128])
     assert settings(temperature=0.3) == settings(target_entropy=0.5) == (0, 1, 0, [64, 64])
     assert settings(munchausen=0, n_steps=2, exploration_final_eps=0, policy_kwargs={"net_arch": []}) == (0, 2, 0, [])
+
+
+def test_layer_norm_comes_with_the_default_network_or_on_request():
+    def count(**arguments):
+        model = SoftDQN("MlpPolicy", Noise(), buffer_size=9, **arguments)
+        assert model.engine_name == "numpy"
+        return sum(isinstance(layer, nn.LayerNorm) for layer in model.q_net_target.modules())
+
+    assert count() == 2 and count(temperature=0.3) == count(policy_kwargs={"net_arch": [8]}) == 0
+    assert count(policy_kwargs={"layer_norm": False}) == 0
+    assert count(policy_kwargs={"net_arch": [8] * 3, "layer_norm": True, "dueling": True}) == 3
+
+
+def test_short_episodes_keep_a_random_action_each_until_the_last_third():
+    model = small("SoftDQN", Noise(length=5)).learn(400)
+    model._total_timesteps = 10**6
+    assert [model.exploration_schedule(left) for left in (0.5, 1 / 6, 0)] == pytest.approx([0.2, 0.1, 0.01], abs=0.005)
 
 
 def test_the_default_network_keeps_its_size_when_it_is_loaded_with_a_number():

@@ -74,6 +74,7 @@ def fitted(data, **options):
         "learning_rate": "lin_1e-2",
         "batch_size": 256,
         "max_grad_norm": 1e9,
+        "prior": "uniform",
     }
     model = SoftDQN(
         "MlpPolicy", data, seed=0, device="cpu", **settings | {"policy_kwargs": {"net_arch": [16]}} | options
@@ -96,7 +97,7 @@ def test_each_option_leaves_the_exact_soft_q_as_the_fixed_point(options):
     data, mdp = walk(PAIR, REWARDS)
     model = fitted(data, **options)
     assert model.engine_name == "numpy"
-    exact = soft_value_iteration(mdp, gamma=GAMMA, temperature=TAU)
+    exact = soft_value_iteration(mdp, gamma=GAMMA, temperature=TAU, prior="uniform")
     np.testing.assert_allclose(model.q_values(np.arange(2)), exact.q, atol=0.08)
 
 
@@ -106,7 +107,8 @@ def test_without_full_weights_priorities_move_the_fixed_point():
     model = fitted(data, **PRIORITIZED)
     model.prioritized_replay_beta, model._current_progress_remaining, model.learning_rate = 0.0, 1.0, 1e-3
     model.learn_offline(data, 10**6, callback=lambda *_: model.num_timesteps < 10_000)
-    assert (model.q_values(np.arange(2)) - soft_value_iteration(mdp, gamma=GAMMA, temperature=TAU).q).min() > 0.5
+    exact = soft_value_iteration(mdp, gamma=GAMMA, temperature=TAU, prior="uniform")
+    assert (model.q_values(np.arange(2)) - exact.q).min() > 0.5
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.real_envs import Stock, Warehouse
-from sb3_softrl import KLPPO, Dataset, LearningWarning, SoftDQN, evaluate_offline, load
+from sb3_softrl import KLPPO, Dataset, SoftDQN, evaluate_offline, load
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.offline.problems import logs_of
@@ -125,12 +125,13 @@ def test_an_episodes_end_bootstraps_only_from_what_is_known(ending, value):
     assert_allclose(model.q_values(0), value, atol=0.02)
 
 
-def test_the_last_row_of_a_cut_off_episode_is_no_target():
-    data = steps(
-        observations=[0] * 6, actions=[0, 1, 0] * 2, rewards=[1, 1, -99] * 2, episode_lengths=[3, 3], terminated=[0, 0]
-    )
-    model = small("SoftDQN", data, gamma=0.5, temperature=0, learning_rate="lin_0.05", autoscale=False)
-    assert_allclose(model.learn_offline(data, 600).q_values(0), 2, atol=0.02)
+def test_the_last_row_of_a_cut_off_episode_is_no_target_and_is_refused_if_it_stands_out():
+    fields = {"observations": [0] * 6, "actions": [0, 1, 0] * 2, "episode_lengths": [3, 3], "terminated": [0, 0]}
+    data = steps(rewards=[1, 0, 1.2] * 2, **fields)
+    model = small("SoftDQN", data, gamma=0.5, temperature=0, prior="uniform", learning_rate="lin_0.05", autoscale=False)
+    assert_allclose(model.learn_offline(data, 600).q_values(0), [2, 1], atol=0.02)
+    with pytest.raises(ValueError, match=r"last rows stand out.*terminated="):
+        model.learn_offline(steps(rewards=[0, 0, 10] * 2, **fields))
     with pytest.raises(ValueError, match="No step of the dataset can be learned from"):
         model.learn_offline(replace(data, episode_lengths=[1] * 6, terminated=[0] * 6))
 
@@ -145,8 +146,6 @@ def test_an_action_that_was_never_logged_is_never_taken_even_by_a_saved_or_expor
     assert (model.as_module().outputs(th.tensor(STATES))[1][:, 2] == 0).all()
     model.prior = habit
     assert (model.action_probabilities(STATES)[:, 2] > 0).any()
-    with pytest.warns(LearningWarning, match="ones that the dataset never has. Pass as prior"):
-        small("SoftDQN", data, temperature=0.3).learn_offline(data, 300)
 
 
 def test_train_on_a_filled_buffer_updates_the_target_network(engine):
@@ -226,7 +225,7 @@ def test_a_short_fit_of_noisy_rewards_does_not_blow_up():
     assert_allclose(model.soft_value(np.arange(8)), exact.v[0], rtol=0.25)
 
 
-def test_a_fit_that_diverges_says_so_and_its_advice_works():
+def test_values_stay_below_all_that_the_rewards_add_up_to():
     """Action 1 pushes the feature up to its limit, which the logger seldom reaches. A low feature ends the episode."""
     rng = np.random.default_rng(0)
     level, actions = rng.uniform(10, 85, 5000), (rng.random(5000) < 0.15).astype(int)
@@ -235,9 +234,32 @@ def test_a_fit_that_diverges_says_so_and_its_advice_works():
     table["end"] = rng.random(5000) < np.where(later < 20, 0.3, 0.02)
     roles = {"observation": ["x"], "action": "a", "reward": "r", "next_observation": ["later"], "terminated": "end"}
     data = Dataset.from_table(table, **roles)
-    settings = {"temperature": 0.3, "batch_size": 64, "seed": 0}
-    with pytest.warns(LearningWarning, match="diverged.*Tanh"):
-        SoftDQN("MlpPolicy", data, **settings).learn_offline(data, 3000)
-    advised = SoftDQN("MlpPolicy", data, policy_kwargs={"activation_fn": th.nn.Tanh}, **settings)
-    advised.learn_offline(data, 3000)
-    assert advised.q_values(data.observations).max() < data.rewards.max() / (1 - advised.gamma)
+    model = SoftDQN("MlpPolicy", data, seed=0).learn_offline(data, 1500)
+    assert 0 < model.q_values(data.observations).max() < data.rewards.max() / (1 - model.gamma)
+
+
+def test_by_default_a_fit_improves_on_the_logger_alike_in_any_unit_of_reward():
+    """The logger takes the best action, or else the second best. The other three, which it never takes, cost 10."""
+    rng, states = np.random.default_rng(0), np.arange(10)
+    rewards = np.full((10, 5), -10.0)
+    rewards[states, states % 5], rewards[states, (states + 1) % 5] = -1, -2
+    s = rng.integers(10, size=2000)
+    a = (s + (rng.random(2000) < 0.2)) % 5
+
+    def fit(unit):
+        data = Dataset.from_table({"s": s, "a": a, "r": unit * rewards[s, a]}, observation="s", action="a", reward="r")
+        return SoftDQN("MlpPolicy", data, seed=0).learn_offline(data, 600)
+
+    tiny, huge = fit(2.0**-14), fit(2.0**14)
+    assert_allclose(tiny.action_probabilities(states), huge.action_probabilities(states), atol=1e-3)
+    assert (tiny.action_probabilities(states) * rewards).sum(axis=1).mean() > -1.02
+    assert huge.current_temperature == pytest.approx(7 * 2.0**14 * rewards[s, a].std() / 2000**0.5)
+
+
+def test_an_action_that_a_small_group_gets_a_tenth_of_the_time_is_learned():
+    rng = np.random.default_rng(0)
+    member = rng.random(10_000) < 0.1
+    offer = rng.random(10_000) < np.where(member, 0.1, 0.5)
+    table = {"member": member * 1.0, "offer": offer * 1, "r": 10.0 * (member & offer)}
+    data = Dataset.from_table(table, observation=["member"], action="offer", reward="r")
+    assert SoftDQN("MlpPolicy", data, seed=0).learn_offline(data, 600).action_probabilities(np.ones(1))[1] > 0.99

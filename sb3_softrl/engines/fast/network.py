@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_softrl.agent.dueling import Dueling
 from sb3_softrl.agent.edges import Edge, Frame
 from sb3_softrl.agent.networks import Stack
+from sb3_softrl.agent.q_networks import Dueling
 from sb3_softrl.engines.coverage import alpha_of, paired, weights_of
 from sb3_softrl.engines.fast.columns import Columns, plain
 from sb3_softrl.engines.fast.flat import FlatWeights, aligned_zeros

@@ -217,7 +217,7 @@ def model_arguments(config: dict[str, Any], cls: Any, action_space: gym.Space | 
         with blame("policy_kwargs"):
             keywords = Keywords.of(policy)
             if issubclass(cls, SoftOffPolicyAlgorithm) and gym.spaces.Discrete in cls._action_spaces:
-                keywords.kinds["dueling"] = {bool}  # The model takes it, for any Q-network.
+                keywords.kinds.update(dueling={bool}, layer_norm={bool})  # The model takes them itself.
             arguments["policy_kwargs"] = keywords.fit(arguments["policy_kwargs"])
     if config.get("noise_type"):
         if not isinstance(action_space, gym.spaces.Box) or "noise_std" not in config:

@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces, set_random_
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tqdm import tqdm
 
+from sb3_softrl.algorithms.kl_ppo import imitation_of
 from sb3_softrl.common.vec_normalize import restore_normalizer
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experiments.config.environments import (
@@ -35,12 +36,12 @@ from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS, model_argume
 from sb3_softrl.experiments.config.keywords import Keywords, constructors
 from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.config.yaml_files import write_mapping
-from sb3_softrl.experiments.errors import ExperimentError, blame_setting, is_from_users_code
+from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, is_from_users_code
 from sb3_softrl.experiments.runs.checkpoints import has_own_buffer, resume_buffer
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.hardware import check_device
-from sb3_softrl.experiments.runs.logged import dataset_of, imitated, method_of, takes_demonstrations, trainer
+from sb3_softrl.experiments.runs.logged import dataset_of, method_of, takes_demonstrations, trainer
 from sb3_softrl.experiments.runs.logs import ProgressWriter, rewind_logs
 from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state
 from sb3_softrl.experiments.runs.prior_files import load_prior
@@ -196,7 +197,8 @@ def new_model(
         and hasattr(cls, "learn_offline")
     ):
         logger.info("Imitating the logger, for the prior")
-        arguments["prior"] = imitated(data, env, run.seed, run.options.device, progress=sys.stderr.isatty())
+        with blame("imitating the logger", ValueError):
+            arguments["prior"] = imitation_of(data, env, run.seed, run.options.device, progress_bar=None)
     if start:
         arguments |= start.policy_arguments(env, arguments.get("policy_kwargs") or {})
     arguments["policy"] = _policy_for(env.observation_space, arguments["policy"], cls)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sb3_softrl.algorithms.kl_ppo import imitation_of
 from sb3_softrl.common.vec_normalize import detached_normalizer
 from sb3_softrl.data import playing
 from sb3_softrl.experiments.config.environments import close_env
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, check_count
 from sb3_softrl.experiments.runs.hardware import check_device, limited_threads
-from sb3_softrl.experiments.runs.logged import imitated, read_dataset
+from sb3_softrl.experiments.runs.logged import read_dataset
 from sb3_softrl.experiments.runs.model_files import read_config, read_state
 from sb3_softrl.experiments.runs.options import PathLike
 from sb3_softrl.experiments.runs.restoring import find_model, load_model, restore, with_algo
@@ -105,7 +106,8 @@ def estimate(
             logger.warning(
                 "The dataset has no probabilities: imitating the logger, whose error the interval leaves out"
             )
-            behavior = imitated(dataset, model, seed, device)
+            with blame("imitating the logger", ValueError):
+                behavior = imitation_of(dataset, model, seed, device)
         with blame(data, ValueError, TypeError):
             discount = model.gamma if gamma is None else gamma
             return evaluate_offline(model, dataset, discount, method, behavior=behavior, deterministic=deterministic)

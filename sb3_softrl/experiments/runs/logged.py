@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sb3_softrl.algorithms.kl_ppo import KLPPO
-from sb3_softrl.data.logged import SpacesOf, check_fit
+from sb3_softrl.data.logged import check_fit
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.experiments.config.hyperparameters import ENV_KEYS
 from sb3_softrl.experiments.config.keywords import Keywords
@@ -76,13 +75,6 @@ def dataset_of(run: Run, env: Any) -> Dataset:
     for line in str(data).splitlines():
         logger.info("%s", line)
     return data
-
-
-def imitated(data: Dataset, spaces: Any, seed: int, device: str, progress: bool = False) -> KLPPO:
-    """A model of the logger, with the spaces of a model or an env."""
-    policy = "MultiInputPolicy" if isinstance(data.observations, dict) else "MlpPolicy"
-    with blame("imitating the logger", ValueError):
-        return KLPPO(policy, SpacesOf(spaces), seed=seed, device=device).imitate(data, progress_bar=progress)
 
 
 def trainer(model: Any, method: str, data: Dataset) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Dueling Q-networks (Wang et al. 2016)."""
+"""What SB3's Q-networks lack: a dueling head (Wang et al. 2016), and LayerNorm."""
 
 from typing import Any
 
@@ -14,14 +14,18 @@ class Dueling(nn.Module):
         return outputs[:, -1:] + advantages - advantages.mean(dim=1, keepdim=True)
 
 
-def make_dueling(policy: Any, learning_rate: float) -> None:
-    """Give a new ``DQNPolicy`` a value beside its outputs. Both heads read the last hidden layer."""
+def extend(policy: Any, learning_rate: float, dueling: bool = False, layer_norm: bool = False) -> None:
+    """Give a new ``DQNPolicy`` a value beside its outputs, or a LayerNorm before each activation."""
     for network in (policy.q_net, policy.q_net_target):
         layers = getattr(network, "q_net", None)
         if not (isinstance(layers, nn.Sequential) and type(layers[-1]) is nn.Linear):
-            raise ValueError(f"dueling=True needs a Q-network that ends in a Linear layer, got {network}")
-        layers[-1] = nn.Linear(layers[-1].in_features, layers[-1].out_features + 1)
-        layers.append(Dueling())
+            raise ValueError(f"dueling and layer_norm need a Q-network that ends in a Linear layer, got {network}")
+        for index in reversed(range(len(layers) - 1) if layer_norm else ()):
+            if type(layer := layers[index]) is nn.Linear:
+                layers.insert(index + 1, nn.LayerNorm(layer.out_features))
+        if dueling:
+            layers[-1] = nn.Linear(layers[-1].in_features, layers[-1].out_features + 1)
+            layers.append(Dueling())
     policy.q_net_target.load_state_dict(policy.q_net.state_dict())
     policy.q_net_target.set_training_mode(False)
     policy.optimizer = policy.optimizer_class(policy.q_net.parameters(), lr=learning_rate, **policy.optimizer_kwargs)
