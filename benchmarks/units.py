@@ -1,6 +1,6 @@
 """Learning with default arguments in other units, as Markdown tables. Finished runs are kept, and not repeated.
 
-`real` is the envs of `real_envs.py`. `scaled` is three classic ones, with their features and rewards rescaled.
+`real` is the envs of `real_envs.py`. `scaled` is three classic ones, with features, rewards and actions rescaled.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from benchmarks.real_envs import ENVS
 ON_POLICY = ["KLPPO", "TRPO", "SoftPG", "REINFORCE"]
 CLASSIC = {"CartPole-v1": "SoftDQN", "Acrobot-v1": "SoftDQN", "Pendulum-v1": "SoftQL"}
 # A run has 100,000 steps, except for these. SoftQL's steps take many times as long, and SoftDQN settles late.
-STEPS = {"SoftQL": 5000, "SoftDQN": 100_000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000, "Pendulum-v1": 60_000}
+STEPS = {"SoftQL": 5000, "SoftDQN": 100_000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000}
 
 
 class Rescaled(gym.ObservationWrapper, gym.RewardWrapper):
@@ -48,6 +48,8 @@ class Rescaled(gym.ObservationWrapper, gym.RewardWrapper):
 
 def make(name, reward_scale=1):
     env = ENVS[name]() if name in ENVS else gym.make(name)
+    if reward_scale != 1 and isinstance(env.action_space, spaces.Box):  # Actions get the other extreme, and an offset.
+        env = gym.wrappers.RescaleAction(env, np.float32(3 / reward_scale), np.float32(5 / reward_scale))
     return env if reward_scale == 1 else Rescaled(env, reward_scale)
 
 

@@ -146,7 +146,8 @@ class KLPPO(TrustRegionAlgorithm):
                 share = min(math.sqrt(1.5 * target / change.kl), 0.9)  # The KL is about quadratic in the step.
                 self._engine.set_weights("actor", start + share * (self._engine.weights("actor") - start))
                 change = change_since(batch, self._engine)
-            self._check_step(change.kl, target, _IF_STALLED)
+            if self.learning_rate is not None or not self.autoscale:  # With the defaults, it rests once it is done.
+                self._check_step(change.kl, target, _IF_STALLED)
 
         self.logger.record("train/kl_coef", objective.kl_weight)
         if (clip_range := objective.clip_range) is not None:
