@@ -16,7 +16,7 @@ from sb3_softrl.base.trust_region import TrustRegionAlgorithm
 from sb3_softrl.common.arguments import FINITE, NON_NEGATIVE, POSITIVE, flag, optional, or_auto, schedulable
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable, is_schedule
-from sb3_softrl.data.logged import SpacesOf
+from sb3_softrl.data.logged import SpacesOf, table_of
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.objectives import adapt_kl_coef
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -160,4 +160,5 @@ def imitation_of(data: Dataset, owner: Any, seed: int | None, device: Any, progr
     """A model of the dataset's logger, with the spaces of ``owner``, a model or an env."""
     with preserved_globals(get_device(device)):
         model = KLPPO("MlpPolicy", SpacesOf(owner), seed=seed, device=device)
+        model._table = table_of(data)
         return model.imitate(data, progress_bar=progress_bar)

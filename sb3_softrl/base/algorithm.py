@@ -197,6 +197,8 @@ class SoftAlgorithm(SavingModel):
                 "The observation is a tuple, which comes of mixing Gym API and VecEnv API: a Gymnasium env's reset() "
                 "returns (observation, info), where a VecEnv's returns the observation alone."
             )
+        if self._table and isinstance(observation, dict):
+            raise TypeError("Pass rows of a table through encode first: model.predict(model.encode(rows))")
         if isinstance(space, spaces.Dict):
             check_keys("observation", space, observation)
             observation = {key: observation[key] for key in space}

@@ -60,9 +60,10 @@ def temperature_for(data: Dataset, gamma: float) -> float:
     """About the error that so few steps leave in an advantage. A smaller gain is no reason to leave the logger."""
     rewards: Any = data.rewards
     ending = data.terminated.sum() / len(data)
-    # An ending that may or may not come is noise too: it takes the rest of the return.
+    # An ending that may or may not come is noise too: it takes the rest of the return. One at a fixed time is not.
     rest = rewards.mean(dtype=np.float64) * gamma * (1 - ending) / max(1 - gamma * (1 - ending), 1e-3)
-    return _ERRORS * math.sqrt((rewards.var(dtype=np.float64) + ending * (1 - ending) * rest**2) * scarcity(data))
+    chance = ending * (1 - ending) * min(data.episode_lengths.std() / data.episode_lengths.mean(), 1)
+    return _ERRORS * math.sqrt((rewards.var(dtype=np.float64) + chance * rest**2) * scarcity(data))
 
 
 def value_bounds(data: Dataset, gamma: float) -> tuple[float, float]:

@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_softrl.agent.distributions import Gaussian
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.observations import Observations, arrays_of, select_rows
 from sb3_softrl.data.replay_masks import with_masks
@@ -51,7 +53,14 @@ def table_of(data: Any) -> dict[str, Any] | None:
 
 def check_table(model: Any, data: Any, name: str) -> None:
     """Equal spaces can hide columns in another order, and codes that stand for other labels."""
-    if not (ours := getattr(model, "_table", None)) or not (theirs := table_of(data)):
+    ours, theirs = getattr(model, "_table", None), table_of(data)
+    if theirs and not ours and isinstance(model, BaseAlgorithm):
+        for column in theirs["columns"].get("sorted", ()):
+            raise ValueError(
+                f"{name} was made for an env, whose codes for the labels of {column!r} are not known. List them in the "
+                f"env's order, even if that is the sorted one: labels={ {column: theirs['labels'][column]} }."
+            )
+    if not (ours and theirs):
         return
     for role in ("observation", "action"):
         old, new = (table["columns"][role] for table in (ours, theirs))
@@ -105,6 +114,12 @@ def in_layout_of(space: Any, observations: Observations) -> Observations:
     return observations if observations.shape[1:] == space.shape else observations.transpose(0, 3, 1, 2)
 
 
+def _as_kept(space: Any, actions: np.ndarray) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        return Gaussian(space, True).unit(actions.reshape(len(actions), -1))
+    return codes_of(space, actions)
+
+
 def as_buffer(data: Dataset, space: Any, action_space: Any, gamma: float) -> ReplayBuffer:
     """The steps that can be learned from. A cut-off episode's last step cannot, unless it is known what followed."""
     last, ended = np.cumsum(data.episode_lengths) - 1, data.terminated | (gamma == 0)
@@ -130,7 +145,7 @@ def as_buffer(data: Dataset, space: Any, action_space: Any, gamma: float) -> Rep
     sources = {
         "observations": in_layout_of(space, data.observations),
         "next_observations": in_layout_of(space, data.next_observations),
-        "actions": codes_of(action_space, data.actions),
+        "actions": _as_kept(action_space, data.actions),
         "rewards": np.zeros(len(data)) if data.rewards is None else data.rewards,
         "dones": dones,
         "timeouts": timeouts,

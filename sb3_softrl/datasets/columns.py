@@ -103,13 +103,14 @@ def read_table(
         final, _ = _values(table, columns, names["next_observation"], observation_space, "observation_space")
         episodes["final_observations"] = final[last]
     table.close()
+    found = [name for name in [*names["observation"], *names["action"]] if columns[name].labels and name not in known]
     return {
         "observation_space": observation_space,
         "action_space": action_space,
         **{key: values[order] for key, values in steps.items()},
         **episodes,
         "labels": {name: column.labels for name, column in columns.items() if column.labels is not None},
-        "columns": {role: names[role] for role in ("observation", "action")},
+        "columns": {role: names[role] for role in ("observation", "action")} | ({"sorted": found} if found else {}),
     }
 
 

@@ -53,7 +53,7 @@ class Dataset:
     labels: dict[str, list[str]] = field(default_factory=dict)
     """For each column of labels, the label of each code."""
     columns: dict[str, list[str]] = field(default_factory=dict)
-    """The table's columns behind ``"observation"`` and ``"action"``."""
+    """The table's columns behind ``"observation"`` and ``"action"``, and any whose labels were ``"sorted"``."""
 
     def __post_init__(self) -> None:
         check_observation_space(self.observation_space)

@@ -34,14 +34,14 @@ def _space(space: spaces.Space) -> str:
     return f"Box of shape {space.shape}" if isinstance(space, spaces.Box) else str(space)
 
 
-def _number(value: float) -> str:
+def shown(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _spread(values: np.ndarray) -> str:
     low, high = values.min(), values.max()
     mean = values.mean(dtype=np.float64)
-    return f"always {_number(low)}" if low == high else f"{_number(low)} to {_number(high)}, mean {_number(mean)}"
+    return f"always {shown(low)}" if low == high else f"{shown(low)} to {shown(high)}, mean {shown(mean)}"
 
 
 def _gaps(data: Any) -> str:
@@ -54,7 +54,7 @@ def _gaps(data: Any) -> str:
 
 def _gap(gap: Any) -> str:
     if gap.dtype.kind != "m":
-        return _number(gap)
+        return shown(gap)
     return str(timedelta(seconds=gap / np.timedelta64(1, "s"))).removesuffix(", 0:00:00")
 
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.real_envs import Stock, Warehouse
 from sb3_softrl import KLPPO, Dataset, SoftDQN, evaluate_offline, load
+from sb3_softrl.base.offline_learning import temperature_for
 from sb3_softrl.envs import TabularEnv
 from sb3_softrl.tabular import TabularMDP, soft_value_iteration
 from tests.offline.problems import logs_of
@@ -198,6 +199,25 @@ def test_a_model_of_a_table_is_a_prior_in_the_env():
     assert small("SoftDQN", env, prior=habit).learn(16)._n_updates
     habit.set_env(env)
     assert habit.learn(16)._n_updates
+
+
+def test_sorted_labels_are_not_taken_for_an_envs_codes():
+    table = {"s": [0, 1, 2, 3], "a": ["run", "service", "replace", "run"], "r": [1, 2, 3, 4]}
+    model, roles = small("KLPPO", TabularEnv(MDP)), {"observation": "s", "action": "a", "reward": "r"}
+    for use in (model.imitate, lambda data: evaluate_offline(model, data, method="fitted_q")):
+        with pytest.raises(ValueError, match=r"env's order.*labels=\{'a': \['replace', 'run', 'service'\]\}"):
+            use(Dataset.from_table(table, **roles))
+    assert model.imitate(Dataset.from_table(table, labels={"a": table["a"][:3]}, **roles), 2)._n_updates
+    with pytest.raises(TypeError, match="through encode"):
+        model.predict({"s": 1})
+
+
+def test_an_ending_at_a_fixed_time_does_not_raise_the_temperature():
+    rewards = 1000 + np.random.default_rng(0).normal(size=400)
+    fields = {"observations": [0] * 400, "actions": [0, 1] * 200, "rewards": rewards, "terminated": [True] * 40}
+    fixed, varied = (steps(episode_lengths=lengths * 20, **fields) for lengths in ([10, 10], [2, 18]))
+    assert temperature_for(fixed, 0.9) == pytest.approx(7 * rewards.std() / 20, rel=1e-3)
+    assert temperature_for(varied, 0.9) > 100
 
 
 def test_a_model_remembers_how_its_table_was_read():
