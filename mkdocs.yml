@@ -49,6 +49,7 @@ nav:
           - algorithms/soft_pg.md
           - algorithms/reinforce.md
           - algorithms/soft_dqn.md
+          - algorithms/soft_ac.md
           - algorithms/soft_ql.md
       - Experiments:
           - cli.md

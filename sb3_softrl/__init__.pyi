@@ -3,6 +3,7 @@
 from .algorithms.inverse_soft_q import InverseSoftQ as InverseSoftQ
 from .algorithms.kl_ppo import KLPPO as KLPPO
 from .algorithms.reinforce import REINFORCE as REINFORCE
+from .algorithms.soft_ac import SoftAC as SoftAC
 from .algorithms.soft_dqn import SoftDQN as SoftDQN
 from .algorithms.soft_pg import SoftPG as SoftPG
 from .algorithms.soft_ql import SoftQL as SoftQL

@@ -13,7 +13,8 @@ from sb3_softrl.tabular import TabularMDP
 
 ON_POLICY = ["REINFORCE", "SoftPG", "KLPPO", "TRPO"]
 DISCRETE = [*ON_POLICY, "SoftDQN"]
-ALL = [*DISCRETE, "SoftQL"]
+CONTINUOUS = ["SoftQL", "SoftAC"]
+ALL = [*DISCRETE, *CONTINUOUS]
 # Every algorithm on every engine that it has.
 EVERY_ENGINE = [(name, engine) for engine in ("autograd", "numpy") for name in ALL]
 on_every_engine = pytest.mark.parametrize(("name", "engine"), EVERY_ENGINE)
@@ -30,6 +31,7 @@ _SMALL = {
     "KLPPO": {"n_steps": 16, "batch_size": 8, "n_epochs": 2},
     "TRPO": {"n_steps": 16, "batch_size": 8, "n_critic_updates": 2, "cg_max_steps": 5},
     "SoftDQN": {**_REPLAY, "target_update_interval": 12},
+    "SoftAC": _REPLAY,
     "SoftQL": {**_REPLAY, "n_particles": 4},
 }
 
@@ -42,7 +44,7 @@ def small(name, env=None, policy="MlpPolicy", **kwargs):
 
 
 def env_for(name, **kwargs):
-    return Noise(action_space=spaces.Box(-2, 2, (2,)) if name == "SoftQL" else spaces.Discrete(3), **kwargs)
+    return Noise(action_space=spaces.Box(-2, 2, (2,)) if name in CONTINUOUS else spaces.Discrete(3), **kwargs)
 
 
 class Noise(gym.Env):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_softrl.agent.priors import BoxDensity
 from sb3_softrl.agent.sequences import Sequences
 from sb3_softrl.common.observations import select_rows
 
@@ -80,7 +81,10 @@ class ReplayBatch(NamedTuple):
     observations: Any
     """As ``model.policy`` takes them: in the env's units, with choices counted from 0."""
     actions: Any
-    """Each one's column in ``now.q_values``: (n,), or (n, components) where Q is a sum over components."""
+    """Each one's column in ``now.q_values``: (n,), or (n, components) where Q is a sum over components.
+
+    SoftAC's are flat, and in [−1, 1].
+    """
     rewards: Any
     """What ``rewards`` gave, which by default is the env's."""
     discounts: Any
@@ -95,3 +99,31 @@ class ReplayBatch(NamedTuple):
     """The same for the next observation."""
     info: Any = {}  # noqa: RUF012
     """For each of the class's ``info_keys``, that number of each step's info."""
+
+
+class Draws(NamedTuple):
+    """States, with what makes the actor's draw in each and judges it."""
+
+    observations: Any
+    noise: np.ndarray  # standard normal, (n, d)
+    prior: BoxDensity
+
+
+class SoftSteps(NamedTuple):
+    """Replayed steps for soft actor-critic."""
+
+    here: Draws
+    there: Draws
+    actions: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray
+    weights: np.ndarray  # each row's share of the loss
+
+
+class SoftFigures(NamedTuple):
+    """Means over such steps, before the networks learned from them."""
+
+    critic_loss: float
+    actor_loss: float
+    log_ratio: float  # log(π/prior)
+    log_prob: float

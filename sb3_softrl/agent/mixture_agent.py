@@ -1,8 +1,6 @@
 """SoftQL's agent: it samples and maximises ``π ∝ exp(Q/τ)``, where Q is the lowest of the critics."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,73 +8,27 @@ import torch as th
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from sb3_softrl.agent.agent import Agent
-from sb3_softrl.agent.distributions import Gaussian
-from sb3_softrl.agent.edges import last_layer
+from sb3_softrl.agent.critics import CriticAgent
 from sb3_softrl.agent.mixture import LogisticMixture, output_bounds
-from sb3_softrl.agent.networks import TARGET, Stack, on_actions
 from sb3_softrl.agent.particles import Particles, spread_points
 from sb3_softrl.common.arrays import Array, as_numpy, is_numpy, like
 from sb3_softrl.common.errors import require_finite
-from sb3_softrl.common.observations import Observations, arrays_of, count_rows, select_rows
+from sb3_softrl.common.observations import Observations, arrays_of, count_rows
 
-# A long batch is evaluated in pieces of about this many actions, to bound the memory that activations take.
-_PIECE = 2**15
 # The search for a mode: how many points it starts from, its rounds, and the step lengths that each round tries.
 _MODE_STARTS, _MODE_ROUNDS = 64, 10
 _MODE_STEPS = np.float32([0.0, *(2.0**-power for power in range(11))])  # type: ignore[arg-type]
 
 
-class MixtureAgent(Agent):
-    """Its networks are ``"proposal"``, the ``critics`` and their targets. Actions are flat and in [−1, 1]ᵈ."""
+class MixtureAgent(CriticAgent):
+    """Its actions are flat and in [−1, 1]ᵈ."""
 
     acting = "proposal"
-    family: Gaussian
 
     def __init__(self, policy: Any, observation_space: Any, action_space: Any) -> None:
-        super().__init__(policy, observation_space, action_space, Gaussian(action_space, squashed=True))
-        self.critics = [f"q{index}" for index in range(len(policy.critic.q_networks))]
+        super().__init__(policy, observation_space, action_space)
         self._bounds = output_bounds(policy.n_components, policy.action_dim)
         self._slope: nn.Module | None = None
-
-    def _modules_by_name(self) -> dict[str, nn.Module]:
-        policy, targets = self.policy, [name + TARGET for name in self.critics]
-        own = dict(zip(self.critics, policy.critic.q_networks, strict=True))
-        return {
-            "proposal": policy.proposal.network,
-            **own,
-            **dict(zip(targets, policy.critic_target.q_networks, strict=False)),
-        }
-
-    def followed(self) -> list[tuple[nn.Module, nn.Module]]:
-        """A critic's target includes the extractor."""
-        declared = [pair for pair in super().followed() if pair[0] in self.declared.values()]
-        return [(self.policy.critic, self.policy.critic_target), *declared]
-
-    def takes_action(self, name: str) -> bool:
-        return super().takes_action(name) if name in self.declared else name != "proposal"
-
-    def _givers(self) -> dict[nn.Module, str]:
-        critics = [network for name, network in self._modules_by_name().items() if name != "proposal"]
-        return {layer: "value" for network in critics for layer in last_layer(network)}
-
-    def _stacks(self) -> dict[str, Stack] | str:
-        if not type(self.policy).__module__.startswith("sb3_softrl."):
-            return super()._stacks()
-        networks: dict[str, Any] = self._modules_by_name()
-        return {name: Stack(one, self.family.size * self.takes_action(name)) for name, one in networks.items()}
-
-    def _run(self, names: Sequence[str], inputs: Any, actions: th.Tensor | None) -> list[th.Tensor]:
-        policy, networks, known, results = self.policy, self._modules_by_name(), {}, []
-        for name in names:
-            shared = name == "proposal" and policy.share_features_extractor
-            owner = policy.critic_target if name.endswith(TARGET) else policy.critic
-            owner = policy.proposal if name == "proposal" and not shared else owner
-            if owner not in known:
-                known[owner] = owner.features(inputs)
-            features = known[owner].detach() if shared else known[owner]
-            results.append(on_actions(networks[name], features, None if name == "proposal" else actions))
-        return results
 
     def proposal(self, outputs: Array) -> tuple[LogisticMixture, Array]:
         """From that network's outputs: the mixture, and by how much they overshoot its bounds."""
@@ -91,18 +43,6 @@ class MixtureAgent(Agent):
         return self.family.rescaled(actions.astype(np.float64) if is_numpy(actions) else actions)
 
     # Particles.
-
-    def q_values(self, observations: Observations, actions: np.ndarray, target: bool = False) -> np.ndarray:
-        """Q for n actions in each state, (B, n, d) to (B, n)."""
-        names, pieces = [name + TARGET * target for name in self.critics], []
-        for start in range(0, len(actions), size := max(1, _PIECE // actions.shape[1])):
-            some = select_rows(observations, slice(start, start + size)), actions[start : start + size]
-            if self.engine is None:  # The policy is being used on its own.
-                estimates = self.run(names, self.inputs(some[0]), like(arrays_of(observations)[0], some[1]))
-            else:
-                estimates = self.engine.evaluate(names, *some)
-            pieces.append(reduce(np.minimum, map(as_numpy, estimates))[..., 0])
-        return np.concatenate(pieces)
 
     def draw(
         self, observations: Observations, count: int, rng: np.random.Generator | None, target: bool = False

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch as th
 
-from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.batches import Draws
+from sb3_softrl.agent.distributions import FORBIDDEN, HALF_LOG_2PI
+from sb3_softrl.agent.gaussian_policy import params_from
 from sb3_softrl.agent.networks import TARGET
+from sb3_softrl.agent.priors import BoxDensity
 from sb3_softrl.common.arrays import like
 from sb3_softrl.common.observations import Observations
 
@@ -41,9 +45,12 @@ class _Outputs:
         if actions is not None and not agent.takes_action(name):
             raise ValueError(f"The network {name!r} takes no actions; declare it with takes_action=True")
         if actions is None and agent.takes_action(name):
-            actions = agent.family.encoded(self._actions)
+            actions = self._encoded_actions()
         with th.set_grad_enabled(th.is_grad_enabled() and not name.endswith(TARGET)):
             return self._forward([name], self._states[next], actions)[0]
+
+    def _encoded_actions(self) -> th.Tensor:
+        return self._agent.family.encoded(self._actions)
 
 
 def require_declared(agent: Any, name: str) -> None:
@@ -133,3 +140,49 @@ class QOutputs(_Outputs):
         if self._log_prior is None:
             return log_ratio
         return log_ratio + self._layout.taken(self._log_prior.expand_as(self.q_values), self._columns)
+
+
+class ActorCriticOutputs(_Outputs):
+    """SoftAC's networks on a batch. The actor draws a new action in each state, and gradients flow through it."""
+
+    actions: th.Tensor
+    """The new actions, (n, d), in [−1, 1]."""
+    log_probs: th.Tensor
+    """Their log π, (n,)."""
+    log_ratios: th.Tensor
+    """Their log(π/prior), (n,)."""
+
+    def __init__(self, agent: Any, here: Draws, there: Draws, actions: th.Tensor, temperature: float) -> None:
+        super().__init__(agent, agent.engine.forward, (here.observations, there.observations), actions)
+        self._there, self._temperature = there, temperature
+        self.actions, self.log_probs, self.log_ratios = self._draw(here)
+
+    def _encoded_actions(self) -> th.Tensor:
+        return self._actions
+
+    def _draw(self, draws: Draws) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        family, tensor = self._agent.family, self._agent.engine.tensor
+        mean, log_std = family.split(params_from(self._forward(["actor"], draws.observations)[0]))
+        u = mean + log_std.exp() * (noise := tensor(draws.noise))
+        log_probs = -(0.5 * noise.square() + log_std + HALF_LOG_2PI).sum(dim=1)
+        prior = BoxDensity._make(tensor(one.astype("f")) if type(one) is np.ndarray else one for one in draws.prior)
+        return u.tanh(), log_probs - family.squashing(u), log_probs - prior.at(u)
+
+    @cached_property
+    def q(self) -> th.Tensor:
+        """Each critic's Q(s, a) of the batch's actions, (n, critics)."""
+        return th.cat(self._forward(self._agent.critics, self._states[0], self._actions), dim=1)
+
+    @cached_property
+    def values(self) -> th.Tensor:
+        """``Q − τ·log(π/prior)`` of the new actions, by the lowest critic, (n,). It trains only the actor."""
+        q = self._forward(self._agent.critics, self._states[0], self.actions, frozen=True)
+        return th.cat(q, dim=1).amin(dim=1) - self._temperature * self.log_ratios
+
+    @cached_property
+    @th.no_grad()
+    def next_values(self) -> th.Tensor:
+        """The same in the next states, by the target critics, and with no gradient."""
+        actions, _, log_ratios = self._draw(self._there)
+        q = self._forward([name + TARGET for name in self._agent.critics], self._states[1], actions)
+        return th.cat(q, dim=1).amin(dim=1) - self._temperature * log_ratios

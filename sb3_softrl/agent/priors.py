@@ -5,7 +5,7 @@ A prior reads observations as the env gave them, as arrays or, in an exported ag
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -14,13 +14,32 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
-from sb3_softrl.agent.distributions import FORBIDDEN, Family, Gaussian, by_part, log_tanh_slope
+from sb3_softrl.agent.distributions import FORBIDDEN, HALF_LOG_2PI, Family, by_part, log_tanh_slope
 from sb3_softrl.agent.masks import require_a_choice
 from sb3_softrl.common.arrays import Array, as_numpy, astype, is_numpy, largest, library, like, log_softmax, pick
 from sb3_softrl.common.observations import Observations, arrays_of, count_rows, map_arrays
 from sb3_softrl.common.structures import has_box, leaves_of
 
 PriorArgument = str | Sequence[Any] | np.ndarray | Callable[[Any], Any] | BaseAlgorithm | None
+
+
+class BoxDensity(NamedTuple):
+    """A prior over Box actions in some states, as a density over the values u that tanh squashes into [−1, 1]ᵈ.
+
+    Its log is ``offset − Σ (x·gain − shift)²/2``. Either x is u, or it is tanh u and tanh's log-slope is added.
+    """
+
+    offset: Any  # (n,), or one number for all
+    gain: Any = None  # (n, d); None if it is 0
+    shift: Any = None
+    squashed: bool = False  # whether x is u
+
+    def at(self, u: Array) -> Array:
+        terms = 0 if self.squashed else log_tanh_slope(u)
+        if self.gain is not None:
+            x = u if self.squashed else library(u).tanh(u)
+            terms = terms - 0.5 * (x * self.gain - self.shift) ** 2
+        return self.offset + terms.sum(axis=1)  # type: ignore[union-attr]
 
 
 class Prior(nn.Module):
@@ -51,7 +70,10 @@ class Prior(nn.Module):
         terms = _of_choices(family, self.log_probs(observations, masks), actions) if self.parts else 0.0
         if not family.box:
             return terms
-        return terms + (log_tanh_slope(actions[:, len(self.parts) :]) - self._log_length).sum(axis=1)
+        return terms + self.box_density(family, observations).at(actions[:, len(self.parts) :])
+
+    def box_density(self, family: Family, observations: Observations) -> BoxDensity:
+        return BoxDensity(np.array([-self._log_length * family.n_normals], np.float32))
 
     def max_entropy(self, space: spaces.Space) -> float:
         """The entropy that a policy tends to as τ grows."""
@@ -187,25 +209,27 @@ class ModelPrior(_StatePrior):
     def log_density(
         self, family: Family, observations: Observations, masks: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray | float:
-        params, theirs = self.agent(observations, masks), self.agent.family
+        params = self.agent(observations, masks)
         terms = _of_choices(family, self._from_params(params), actions) if self.parts else 0.0
         if not family.box:
             return terms
-        return terms + self._of_box(family.box, theirs.box, params[:, family.n_logits :], actions[:, len(self.parts) :])
+        return terms + self._of_box(family, params).at(actions[:, len(self.parts) :])
 
-    @staticmethod
-    def _of_box(family: Gaussian, theirs: Gaussian, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def box_density(self, family: Family, observations: Observations) -> BoxDensity:
+        return self._of_box(family, self.agent(observations, None))
+
+    def _of_box(self, family: Any, params: np.ndarray) -> BoxDensity:
+        box, theirs = family.box, self.agent.family.box
+        mean, log_std = theirs.split(params[:, family.n_logits :].astype(np.float64))
+        gain = np.exp(-log_std)
         if theirs.squashed:
-            return theirs.log_prob(params, actions)
+            return BoxDensity(-(log_std + HALF_LOG_2PI).sum(axis=1), gain, mean * gain, True)
         # A clipped Gaussian has atoms at the bounds, and so no density. Its stand-in is the truncated Gaussian.
-        mean, log_std = theirs.split(params.astype(np.float64))
-        radius = np.maximum(family.radius, 1e-6)  # A dimension with equal bounds then counts as uniform.
-        distance, width = np.abs(mean - family.centre) / np.exp(log_std), radius / np.exp(log_std)
-        near, far = scipy.special.log_ndtr(width - distance), scipy.special.log_ndtr(-width - distance)
+        radius = np.maximum(box.radius, 1e-6)  # A dimension with equal bounds then counts as uniform.
+        shift, gain = (mean - box.centre) * gain, radius * gain
+        near, far = scipy.special.log_ndtr(gain - np.abs(shift)), scipy.special.log_ndtr(-gain - np.abs(shift))
         log_mass = near + np.log(-np.expm1(far - near))
-        log_slope = np.log(radius) + log_tanh_slope(actions)
-        inside = family.centre + family.radius * np.tanh(actions)
-        return theirs.log_prob(params, inside) + (log_slope - log_mass).sum(axis=1)
+        return BoxDensity((np.log(gain) - HALF_LOG_2PI - log_mass).sum(axis=1), gain, shift)
 
 
 def _require_distributions(rows: np.ndarray, parts: Sequence[slice]) -> None:

@@ -71,7 +71,7 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
 
     def loss(self, now: QOutputs, batch: ReplayBatch) -> th.Tensor:
         """``−τ·log π(a|s)`` on the demonstrated steps, plus ``weight·(r − pull)²/2`` on all."""
-        demonstrated, weight = batch.rewards >= 0, 1 if self._offline_interval else _PULL_WEIGHT
+        demonstrated, weight = batch.rewards >= 0, 1 if self._offline else _PULL_WEIGHT
         log_probs = th.where(demonstrated, now.log_probs, 0)
         return -self.current_temperature * log_probs + weight * (now.q - batch.targets).square() / 2
 
@@ -80,8 +80,8 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
 
     def _sample(self, size: int, rows: np.ndarray | None = None) -> replay.Transitions:
         """Demonstrated and own steps in turn, with their pull in place of a reward. With no own steps it is 0."""
-        own = super()._sample(size if self._offline_interval else size // 2)
-        if self._offline_interval:
+        own = super()._sample(size if self._offline else size // 2)
+        if self._offline:
             data, pull = own, np.zeros(size, np.float32)
         else:
             rows = replay.draw_rows(self._shown(), size - size // 2, self._random.train)

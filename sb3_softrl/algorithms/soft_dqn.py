@@ -47,7 +47,7 @@ _EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
 # It then stays at one random action an episode, or at most this, and falls again over this last share of the budget.
 _MOST_LASTING, _SETTLING_SHARE = 0.3, 1 / 3
 # In `learn_offline`, weights decay as in AdamW: by this times the dataset's features per step, or at most by this.
-_DECAY, _MOST_DECAY = 1500.0, 2.0
+_DECAY, _MOST_DECAY = 700.0, 2.0
 _STOCK_BUFFERS = None, ReplayBuffer, DictReplayBuffer
 
 
@@ -178,7 +178,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         if self.n_steps > 1 and buffer is not None and not replay.is_stock(buffer):
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
         super().train(gradient_steps, batch_size)
-        if is_auto(self.temperature) and self._offline_interval:
+        if is_auto(self.temperature) and self._offline:
             self._decay_weights(gradient_steps)
         elif is_auto(self.temperature) and self._n_updates % _MEASURING_INTERVAL < gradient_steps:
             self._measure_task()
@@ -211,7 +211,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     @property
     def _backup_steps(self) -> int:
         """On a dataset, long backups spread the network's errors faster than its steps can correct them."""
-        return 1 if self._offline_interval and self.n_steps == self._implied_n_steps else self.n_steps
+        return 1 if self._offline and self.n_steps == self._implied_n_steps else self.n_steps
 
     def _decay_weights(self, n_steps: int) -> None:
         """With no new steps to correct it, a network would learn a small dataset's noise by heart."""

@@ -1,26 +1,19 @@
 """Soft Q-learning for Box actions."""
 
-import copy
 import math
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_softrl.agent.mixture_agent import MixtureAgent
 from sb3_softrl.agent.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
+from sb3_softrl.base.continuous import ContinuousAlgorithm
 from sb3_softrl.base.model import EnvArgument, given
-from sb3_softrl.base.replaying import ReplayingAlgorithm
-from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import integer
-from sb3_softrl.common.mismatches import check_finite
-from sb3_softrl.common.observations import count_rows
-from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.estimators.importance import effective_sample_size
@@ -48,7 +41,7 @@ def _one_step(name: str, value: Any) -> int:
     return 1
 
 
-class SoftQL(ReplayingAlgorithm):
+class SoftQL(ContinuousAlgorithm):
     """Regresses Q on ``r + γ·V(s')`` with ``V = τ·log ∫ exp(Q/τ) da``, and acts by ``π = exp((Q − V)/τ)``.
 
     The integral is over actions rescaled to [−1, 1]ᵈ. A learned mixture proposes actions; their importance weights
@@ -68,9 +61,8 @@ class SoftQL(ReplayingAlgorithm):
         "CnnPolicy": MixtureCnnPolicy,
         "MultiInputPolicy": MixtureMultiInputPolicy,
     }
-    _action_spaces = (spaces.Box,)
     # One particle would always have all the weight, so the policy would never depend on Q.
-    _rules = ReplayingAlgorithm._rules | {
+    _rules = ContinuousAlgorithm._rules | {
         "n_particles": integer(2),
         "ent_coef": _no_ent_coef,
         "n_steps": _one_step,
@@ -78,10 +70,8 @@ class SoftQL(ReplayingAlgorithm):
     _calls_loss, _default_rate = False, 2e-3
 
     policy: MixturePolicy
-    action_space: spaces.Box
     n_particles: int
     _agent: MixtureAgent
-    _last_entropy: float | None = None
 
     def __init__(
         self,
@@ -115,7 +105,6 @@ class SoftQL(ReplayingAlgorithm):
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
-        action_noise = copy.deepcopy(action_noise)  # Noise can have a state, which two models must not share.
         super().__init__(**given(locals()))
         if _init_setup_model:
             self._setup_model()
@@ -125,19 +114,6 @@ class SoftQL(ReplayingAlgorithm):
         for name in ("temperature", "n_particles"):
             if name in self.policy_kwargs:
                 raise ValueError(f"Pass {name}={self.policy_kwargs[name]!r} to SoftQL itself, not in policy_kwargs")
-        noise = self.action_noise
-        if isinstance(noise, VectorizedActionNoise):
-            if noise.n_envs != self.n_envs:  # `learn` will make a copy for each env.
-                self.action_noise = noise.base_noise
-            noise = noise.base_noise
-        if noise is None:
-            return
-        if not isinstance(noise, ActionNoise):
-            raise TypeError(f"action_noise must be one of SB3's ActionNoise objects or None, got {noise!r}")
-        with preserved_globals(self.device):
-            shape = np.shape(copy.deepcopy(noise)())
-        if np.prod(shape) not in (1, np.prod(self.action_space.shape)):
-            raise ValueError(f"action_noise must have the actions' shape {self.action_space.shape}, got {shape}")
 
     def _size_limits(self) -> dict[str, int]:
         return {**super()._size_limits(), "n_particles": 10**5}
@@ -200,53 +176,16 @@ class SoftQL(ReplayingAlgorithm):
         engine.step(critic_loss + proposal_loss + penalty, math.inf)
         return critic_loss.item(), proposal_loss.item()
 
-    def _exploration(self) -> Exploration | None:
-        return None if self._last_entropy is None else Exploration(self.current_temperature * self._last_entropy, None)
-
-    def _on_step(self) -> None:
-        """As in SAC, the target critics follow the gradient steps, not the env's."""
-        self._inform_agent()
-
     def learn_offline(self, *args: Any, **kwargs: Any) -> NoReturn:
         """It cannot, and says what can."""
-        raise TypeError("SoftQL takes no prior, so nothing would hold it to the logged actions. Use KLPPO's imitate.")
+        raise TypeError("SoftQL takes no prior, so nothing would hold it to the logged actions. Use SoftAC.")
 
     # Acting.
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if self.num_timesteps < learning_starts:
-            actions = self._random.train.uniform(-1, 1, (n_envs, self.policy.action_dim))
-        else:
-            actions = self._agent.sample(self._last_obs, None, self._random.train)
-        if action_noise is not None:
-            noise = np.reshape(action_noise(), (n_envs, -1))
-            check_finite("action noise", noise)
-            actions = np.clip(actions + noise, -1, 1)
-        return self._agent.to_env(actions), actions
-
-    def q_values(self, observation: Any, actions: ArrayLike) -> np.ndarray:
-        """Q(observation, action), the lowest of the critics.
-
-        :param observation: One, or a batch of n.
-        :param actions: In the env's units. For one observation: an action, or any array of actions. For a batch: the
-            same for each observation, along a first axis of n.
-        :return: A value for each action, in the shape of ``actions`` less the shape of one.
-        """
-        agent, observations, _, batched = self._read_query(observation)
-        space, size = self.action_space, count_rows(observations)
-        asked = np.asarray(actions, dtype=np.float64)
-        leading = asked.shape[: max(asked.ndim - len(space.shape), 0)]
-        if asked.shape != leading + space.shape or asked.size == 0 or (batched and leading[:1] != (size,)):
-            expected = ", ".join(map(str, [*([size] if batched else []), "...", *space.shape]))
-            raise ValueError(f"actions must have the shape ({expected}), got {asked.shape}")
-        scaled = agent.family.unit(asked.reshape(-1, agent.family.size)).reshape(asked.shape)
-        outside = ~(np.abs(scaled) <= 1 + 1e-4)
-        if outside.any():
-            raise ValueError(f"actions must lie in {space}, got {asked[outside][0]}")
-        flat = scaled.reshape(size, -1, self.policy.action_dim).astype(np.float32)
-        return agent.q_values(observations, flat).reshape(leading)[()]
+    def _choose(self, n_envs: int, warming_up: bool) -> np.ndarray:
+        if warming_up:
+            return self._random.train.uniform(-1, 1, (n_envs, self.policy.action_dim))
+        return self._agent.sample(self._last_obs, None, self._random.train)
 
     def soft_value(self, observation: Any, *, n_particles: int = 1024) -> np.ndarray:
         """``V = τ·log ∫ exp(Q/τ) da`` over [−1, 1]ᵈ: a scalar, or (n,) for a batch.

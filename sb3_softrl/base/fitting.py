@@ -23,6 +23,7 @@ from sb3_softrl.datasets.dataset import Dataset
 
 # The normaliser measures at most this many steps.
 _MEASURED = 10_000
+_LOGS = 100
 
 
 class Fit:
@@ -48,6 +49,12 @@ class Fit:
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         self._bar.update(n_steps)
         return n_steps
+
+    def log_at_intervals(self, shown: str, n_steps: int) -> None:
+        """After ``n_steps`` steps: log if they have passed another hundredth of the budget."""
+        done, total = self._model.num_timesteps, self._model._total_timesteps
+        if done * _LOGS // total > (done - n_steps) * _LOGS // total:
+            self.log(shown)
 
     def log(self, shown: str, value: float | None = None, n_updates: int = 0) -> None:
         logger, model = self._model.logger, self._model

@@ -10,7 +10,6 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
 from sb3_softrl.agent.batches import ReplayBatch
@@ -21,9 +20,9 @@ from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.agent.q_actions import QActions
 from sb3_softrl.agent.q_agent import QAgent
 from sb3_softrl.agent.q_networks import extend
-from sb3_softrl.base.fitting import Fit, fitting
+from sb3_softrl.base.fitting import Fit
 from sb3_softrl.base.model import EnvArgument, given
-from sb3_softrl.base.offline_learning import hold_to_logs, require_known_endings, value_bounds
+from sb3_softrl.base.offline_learning import hold_to_logs
 from sb3_softrl.base.replaying import ReplayingAlgorithm
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, flag, is_auto
@@ -32,7 +31,6 @@ from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations, arrays_of, in_shape_of, map_arrays, network_space, select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
-from sb3_softrl.data.logged import as_buffer, check_fit, require_dataset
 from sb3_softrl.data.priorities import Priorities
 from sb3_softrl.data.replay import Transitions
 from sb3_softrl.datasets.dataset import Dataset
@@ -48,7 +46,7 @@ _RECENT_STEPS, _FEW_STEPS = 2048, 256
 _FEWEST_BACKUPS = 200
 # Its level is fitted on this many steps, except in this last share of the fit, where their noise would stay in it.
 _LEVEL_STEPS, _SETTLING = 1024, 0.2
-_LOGS, _LONGEST_CALL = 100, 50
+_LONGEST_CALL = 50
 
 
 class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
@@ -92,9 +90,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     prioritized_replay_beta: float
     _priorities: Priorities | None = None
     # During `learn_offline`, the gradient steps between two updates of the target network.
-    _offline_interval: int | None = None
-    # And the range to which it then holds the values in the targets.
-    _value_bounds: tuple[float, float] | None = None
+    _offline_interval = 0
 
     def __init__(
         self,
@@ -155,13 +151,13 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
 
         Called on its own, on a filled buffer, it counts ``target_update_interval`` in gradient steps.
         """
-        buffer = self._begin_update(whole=bool(self._offline_interval))
+        buffer = self._begin_update(whole=self._offline)
         # The target network stands still meanwhile, so one pass through it serves a block of steps.
         block = 1
         if gradient_steps > 1 and replay.is_stock(buffer):
             row_size = sum(array[0, 0].size for array in arrays_of(buffer.observations))
             block = max(1, _TARGET_BLOCK // (batch_size * self._backup_steps * row_size))
-        loss, done, interval = 0.0, 0, self._offline_interval or self.target_update_interval
+        loss, done, interval = 0.0, 0, self._offline_interval if self._offline else self.target_update_interval
         while done < gradient_steps:
             n_steps = min(
                 block, gradient_steps - done, block if self._collecting else interval - self._n_calls % interval
@@ -318,7 +314,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_offline_interval", "_priorities", "_recent", "_unlogged_steps", "_untrained_steps"]
-        return [*super()._excluded_save_params(), *passing, "_value_bounds"]
+        return [*super()._excluded_save_params(), *passing]
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
@@ -361,53 +357,8 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
 
     # Learning without an env.
 
-    def learn_offline(
-        self: SelfT,
-        dataset: Dataset,
-        gradient_steps: int = 20_000,
-        *,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool | None = None,
-    ) -> SelfT:
-        """Train on a dataset alone, and return the model.
-
-        A SoftDQN with no ``prior`` first imitates the logger for one, and with ``"auto"`` takes τ from the dataset.
-        From then on a model in ``prior`` forbids the actions that are too rare in the dataset to be judged. The target
-        network is updated every ``target_update_interval`` gradient steps, and at least 200 times.
-
-        :param dataset: Steps with rewards. The model's own replay buffer is left as it is.
-        :param gradient_steps: How many to take. Each counts as a timestep, for schedules and callbacks.
-        :param callback: SB3 callbacks.
-        :param reset_num_timesteps: ``False`` continues the count.
-        :param progress_bar: Show one. By default a terminal does.
-        """
-        data = require_dataset("dataset", dataset)
-        if self._reads_rewards and data.rewards is None:
-            raise ValueError("The dataset has no rewards: name their column with reward=, or use imitate")
-        if getattr(self._agent.vec_normalizer, "norm_reward", False) and self._reads_rewards:
-            raise ValueError("learn_offline takes rewards in their own units: pass VecNormalize norm_reward=False")
-        rewards = data.rewards if self._reads_rewards else np.zeros(len(data))
-        if self._reads_rewards and self.gamma:
-            require_known_endings(data)
-        check_fit(self, data)
-        self._prepare_offline(data, progress_bar)
-        with fitting(self, data, rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
-            self._prior_cutoff = hold_to_logs(self.get_agent(), data)
-            if self._reads_rewards and not self._has_own("rewards") and self.prior is not None:
-                self._value_bounds = value_bounds(data, self.gamma)
-            logged = as_buffer(data, self.observation_space, self.action_space, self.gamma)
-            own, self.replay_buffer, self._collecting = (self.replay_buffer, self._collecting), logged, False
-            try:
-                self._fit_offline(fit)
-            finally:
-                (self.replay_buffer, self._collecting), self._offline_interval, self._value_bounds = own, None, None
-        return self
-
-    def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
-        """Settle what a fit takes from its dataset."""
-
-    def _fit_offline(self, fit: Fit) -> None:
+    def _fit_offline(self, fit: Fit, data: Dataset) -> None:
+        self._prior_cutoff = hold_to_logs(self.get_agent(), data)
         total, regresses = (
             self._total_timesteps,
             not (self._has_own("train") or type(self).loss is not SoftOffPolicyAlgorithm.loss),
@@ -417,8 +368,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
             self.train(gradient_steps=n_steps, batch_size=self.batch_size)
             if regresses and self._n_calls % interval == 0 and self._current_progress_remaining > _SETTLING:
                 self._fit_level()
-            if self.num_timesteps * _LOGS // total > (self.num_timesteps - n_steps) * _LOGS // total:
-                fit.log("train/loss")
+            fit.log_at_intervals("train/loss", n_steps)
 
     @th.no_grad()
     def _fit_level(self) -> None:

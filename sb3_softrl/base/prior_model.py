@@ -9,6 +9,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_softrl.agent.agent import Agent
+from sb3_softrl.agent.critics import CriticAgent
 from sb3_softrl.agent.mixture_agent import MixtureAgent
 from sb3_softrl.agent.priors import FunctionPrior, ModelPrior, Prior, PriorArgument, fixed_prior
 from sb3_softrl.agent.q_agent import QAgent
@@ -59,7 +60,7 @@ def prior_for(learner: Agent, argument: PriorArgument, cutoff: float) -> Prior:
     _check_shapes(learner, agent)
     if isinstance(argument, DQN):
         agent.exploration_rate = argument.exploration_final_eps
-    if agent.memory_shape and isinstance(learner, QAgent):
+    if agent.memory_shape and isinstance(learner, QAgent | CriticAgent):
         raise ValueError(
             "prior is recurrent, and Q-learning replays single steps, which do not tell what it would do. Use KLPPO, "
             "TRPO, SoftPG or REINFORCE, or a prior without memory."

@@ -22,14 +22,18 @@ from sb3_softrl.agent.masks import mask_source
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.callbacks import is_absent, is_passive
+from sb3_softrl.base.fitting import Fit, fitting
+from sb3_softrl.base.offline_learning import require_known_endings, value_bounds
 from sb3_softrl.base.symptoms import Exploration
 from sb3_softrl.common.arguments import FRACTION, flag, integer, train_frequency
 from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.common.vec_normalize import unnormalized
 from sb3_softrl.data import replay
 from sb3_softrl.data.collector import Record
+from sb3_softrl.data.logged import as_buffer, check_fit, require_dataset
 from sb3_softrl.data.replay_masks import with_masks
 from sb3_softrl.data.rollout_buffers import widen_actions
+from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.storage.archive import PathOrFile
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
@@ -64,6 +68,9 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
     _collection: Iterator[RolloutReturn] | None = None
     # Those in the buffer that `num_timesteps` does not count.
     _earlier_steps = 0
+    # Whether `learn_offline` is running, and the range to which it holds the values in the targets.
+    _offline = False
+    _value_bounds: tuple[float, float] | None = None
     # The masks of `_last_obs`, while steps are being collected.
     _last_masks: np.ndarray | None = None
 
@@ -71,7 +78,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         super().__init__(**arguments, support_multi_env=True, sde_support=False)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collecting", "_collection", "_earlier_steps", "_last_masks"]
+        passing = ["_collecting", "_collection", "_earlier_steps", "_last_masks", "_offline", "_value_bounds"]
+        return [*super()._excluded_save_params(), *passing]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_collection": None}
@@ -347,6 +355,57 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
                 map_arrays(partial(_put, index), following, unnormalized(normalizer, final))
         replay_buffer.add(before, following, buffer_action, earned, dones, infos)  # type: ignore[arg-type]
         self._last_obs, self._last_original_obs = new_obs, before if normalizer is None else map_arrays(np.array, raw)
+
+    # Learning without an env.
+
+    def learn_offline(
+        self: SelfT,
+        dataset: Dataset,
+        gradient_steps: int = 20_000,
+        *,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool | None = None,
+    ) -> SelfT:
+        """Train on a dataset alone, and return the model.
+
+        With no ``prior``, SoftDQN and SoftAC first imitate the logger for one. With discrete actions, a model in
+        ``prior`` from then on forbids those that are too rare in the dataset to be judged.
+
+        :param dataset: Steps with rewards. The model's own replay buffer is left as it is.
+        :param gradient_steps: How many to take. Each counts as a timestep, for schedules and callbacks.
+        :param callback: SB3 callbacks.
+        :param reset_num_timesteps: ``False`` continues the count.
+        :param progress_bar: Show one. By default a terminal does.
+        """
+        data = require_dataset("dataset", dataset)
+        if self._reads_rewards and data.rewards is None:
+            raise ValueError("The dataset has no rewards: name their column with reward=, or use imitate")
+        if getattr(self._agent.vec_normalizer, "norm_reward", False) and self._reads_rewards:
+            raise ValueError("learn_offline takes rewards in their own units: pass VecNormalize norm_reward=False")
+        rewards = data.rewards if self._reads_rewards else np.zeros(len(data))
+        if self._reads_rewards and self.gamma:
+            require_known_endings(data)
+        check_fit(self, data)
+        self._prepare_offline(data, progress_bar)
+        with fitting(self, data, rewards, gradient_steps, callback, reset_num_timesteps, progress_bar) as fit:
+            if self._reads_rewards and not self._has_own("rewards") and self.prior is not None:
+                self._value_bounds = value_bounds(data, self.gamma)
+            logged = as_buffer(data, self.observation_space, self.action_space, self.gamma)
+            own, self.replay_buffer, self._collecting = (self.replay_buffer, self._collecting), logged, False
+            try:
+                self._offline = True
+                self._fit_offline(fit, data)
+            finally:
+                (self.replay_buffer, self._collecting), self._offline, self._value_bounds = own, False, None
+        return self
+
+    def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
+        """Settle what a fit takes from its dataset."""
+
+    def _fit_offline(self, fit: Fit, data: Dataset) -> None:
+        """Take the gradient steps, while the dataset is the replay buffer."""
+        raise NotImplementedError
 
     # Drawing steps for an update.
 

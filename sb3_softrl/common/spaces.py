@@ -8,7 +8,7 @@ from sb3_softrl.common.structures import leaves_of
 _PLAIN = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _ON_POLICY = "KLPPO, TRPO, SoftPG or REINFORCE"
 _USERS = {
-    spaces.Box: f"SoftQL, {_ON_POLICY}",
+    spaces.Box: f"SoftAC, SoftQL, {_ON_POLICY}",
     spaces.Discrete: f"SoftDQN, {_ON_POLICY}",
     spaces.MultiDiscrete: f"SoftDQN, {_ON_POLICY}",
     spaces.MultiBinary: _ON_POLICY,

@@ -79,9 +79,9 @@ class Player:
         return normalized(self._normalizer, in_layout_of(self._policy.observation_space, observations))
 
     def params(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        if not self._has_probabilities or (self.is_box and self.deterministic):
-            what = "deterministic Box actions" if self._has_probabilities else f"a {type(self._policy).__name__}"
-            raise TypeError(f"{self._name} must give the density of an action, and there is none for {what}")
+        if not self._has_probabilities:
+            what = type(self._policy).__name__
+            raise TypeError(f"{self._name} must give the density of an action, and there is none for a {what}")
         if self._is_model:
             params = (self._agent.params if self.deterministic else self._agent.played)(
                 self._inputs(observations), masks
@@ -100,12 +100,14 @@ class Player:
         return self.family.columns(self.family.from_buffer(codes_of(self.action_space, actions)))
 
     def log_likelihood(self, params: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        if self.is_box:
-            return self.family.played_log_prob(params, actions)
+        if self.is_box:  # A mode has no density, so there all actions count alike.
+            return np.zeros(len(params)) if self.deterministic else self.family.played_log_prob(params, actions)
         with np.errstate(divide="ignore"):
             return np.log(np.take_along_axis(params, self.columns(actions), axis=1)).sum(axis=1)
 
     def sample(self, params: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if self.is_box and self.deterministic:
+            return self.family.to_env(self.family.mode(params))
         with np.errstate(divide="ignore"):
             return self.family.to_env(self.family.sample(params if self.is_box else np.log(params), rng))
 

@@ -168,6 +168,20 @@ def read(
     return _assemble(buffer, rows, *fields, rewards_of, usable, follows)
 
 
+def summed(runs: Transitions) -> Transitions:
+    """Each run as one step, with the discounted sum of its rewards. It stops where the next step does not follow."""
+    if runs.follows is None:
+        return runs
+    size = len(runs.rewards) - len(runs.follows)
+    last, rewards, discounts = np.arange(size), runs.rewards[:size], runs.discounts[:size]
+    for step, follows in enumerate(np.logical_and.accumulate(runs.follows.reshape(-1, size)), 1):
+        rows = slice(step * size, (step + 1) * size)
+        rewards, last = rewards + follows * discounts * runs.rewards[rows], last + size * follows
+        discounts = np.where(follows, discounts * runs.discounts[rows], discounts)
+    fields = {"actions": runs.actions[:size], "next_observations": select_rows(runs.next_observations, last)}
+    return runs._replace(rewards=rewards, discounts=discounts, follows=None, **fields)
+
+
 def interleaved(even: Transitions, odd: Transitions) -> Transitions:
     """The single steps of two samples in turn. The first may be longer by one."""
     sizes = len(even.rewards), len(odd.rewards)

@@ -61,8 +61,17 @@ class AutogradEngine(Engine):
         ]
         return [th.cat(parts) for parts in zip(*pieces, strict=True)]
 
-    def forward(self, names: Sequence[str], observations: Observations, actions: Any = None) -> list[th.Tensor]:
-        return self._run(names, observations, actions, True)
+    def forward(
+        self, names: Sequence[str], observations: Observations, actions: Any = None, frozen: bool = False
+    ) -> list[th.Tensor]:
+        held = [parameter for parameter in self._trained() if parameter.requires_grad] if frozen else []
+        try:
+            for parameter in held:
+                parameter.requires_grad_(False)
+            return self._run(names, observations, actions, not frozen)
+        finally:
+            for parameter in held:
+                parameter.requires_grad_()
 
     def step(self, loss: th.Tensor, max_grad_norm: float, spared: Sequence[th.Tensor] = ()) -> None:
         require_finite("loss", loss.item())

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_softrl.agent.batches import RolloutBatch
+from sb3_softrl.agent.batches import RolloutBatch, SoftFigures, SoftSteps
 from sb3_softrl.agent.outputs import PolicyOutputs
 from sb3_softrl.agent.sequences import observations_in
 from sb3_softrl.common.arrays import Array
@@ -97,8 +97,13 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def forward(self, names: Sequence[str], observations: Observations, actions: Any = None) -> list[th.Tensor]:
-        """The same with gradients, in the weights and in ``actions``, for the next :meth:`step`."""
+    def forward(
+        self, names: Sequence[str], observations: Observations, actions: Any = None, frozen: bool = False
+    ) -> list[th.Tensor]:
+        """The same with gradients, in the weights and in ``actions``, for the next :meth:`step`.
+
+        :param frozen: Only ``actions`` get a gradient.
+        """
 
     @abstractmethod
     def step(self, loss: th.Tensor, max_grad_norm: float) -> None:
@@ -118,7 +123,7 @@ class Engine(ABC):
     @abstractmethod
     def linearize(self, name: str, observations: Observations) -> Linearized: ...
 
-    # Two losses, which an engine may know in closed form.
+    # Losses which an engine may know in closed form.
 
     @abstractmethod
     def regress(
@@ -164,6 +169,10 @@ class Engine(ABC):
             self.descend(objective, rows.normalized() if normalize else rows) for rows in batch.minibatches(size, rng)
         )
         return list(takewhile(bool, steps))  # type: ignore[arg-type]
+
+    def soft_step(self, steps: SoftSteps, temperature: float, bounds: tuple[float, float]) -> SoftFigures | None:
+        """Take one step on SoftAC's loss, with next values within ``bounds``. ``None`` if it has no closed form."""
+        return None
 
     # What the agent's own formulas give, as quickly as this engine can.
 

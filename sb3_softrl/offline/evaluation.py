@@ -12,6 +12,7 @@ from sb3_softrl.data.logged import require_dataset
 from sb3_softrl.data.players import Player
 from sb3_softrl.data.rules import as_probabilities, is_rule
 from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.datasets.summary import shown
 from sb3_softrl.estimators import EffectiveSampleSizeWarning, sequential
 from sb3_softrl.estimators.sequential import Episodes
 from sb3_softrl.offline.coverage import Coverage
@@ -50,12 +51,11 @@ class OfflineEstimate:
     """A 95% interval that pairs the two on the same episodes. If it lies above 0, the policy beats the logger."""
 
     def __str__(self) -> str:
-        low, high = self.confidence_interval
-        least, most = self.gain_confidence_interval
+        low, high, least, most = map(shown, (*self.confidence_interval, *self.gain_confidence_interval))
         return (
-            f"return at gamma={self.gamma:g} is {self.mean:.5g} (95% CI {low:.5g} to {high:.5g}, {self.method}, "
-            f"effective sample size {self.effective_sample_size:,.0f}); the logger earned {self.logged_return:.5g}, "
-            f"and the gain is {self.gain:+.4g} (95% CI {least:+.4g} to {most:+.4g})"
+            f"return at gamma={self.gamma:g} is {shown(self.mean)} (95% CI {low} to {high}, {self.method}, effective "
+            f"sample size {self.effective_sample_size:,.0f}); the logger earned {shown(self.logged_return)}, "
+            f"and the gain is {shown(self.gain)} (95% CI {least} to {most})"
         )
 
 
@@ -103,6 +103,10 @@ def evaluate_offline(
     if is_rule(policy, data.action_space, select_rows(data.observations, slice(2))):
         policy = as_probabilities(policy, data.action_space)
     player, episodes = Player("policy", policy, data, deterministic), Episodes(data.episode_lengths, gamma)
+    if player.is_box and deterministic:
+        if method != "fitted_q":
+            raise ValueError("No logged Box action is exactly the policy's mode, so pass method='fitted_q'")
+        logged = None
     coverage, log_ratios, params = Coverage(data, player), np.empty(len(data)), []
     for rows, batch in player.batches(data):
         log_ratios[rows] = player.log_likelihood(batch, data.actions[rows])

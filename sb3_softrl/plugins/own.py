@@ -12,6 +12,7 @@ _ALGORITHMS = [
     ("kl_ppo", "kl_ppo:KLPPO", search_spaces.kl_ppo),
     ("kl_trpo", "trpo:TRPO", search_spaces.kl_trpo),
     ("soft_dqn", "soft_dqn:SoftDQN", search_spaces.soft_dqn),
+    ("soft_ac", "soft_ac:SoftAC", search_spaces.soft_ac),
     ("soft_ql", "soft_ql:SoftQL", search_spaces.soft_ql),
     ("inverse_soft_q", "inverse_soft_q:InverseSoftQ", None),
 ]

@@ -130,6 +130,10 @@ def soft_dqn(trial: BaseTrial) -> dict[str, Any]:
     }
 
 
+def soft_ac(trial: BaseTrial) -> dict[str, Any]:
+    return {**_common(trial), **_replay(trial), **_real(trial, "tau", 1e-3, 0.05), **_whole(trial, "n_steps", 1, 5)}
+
+
 def soft_ql(trial: BaseTrial) -> dict[str, Any]:
     return {
         **_common(trial),

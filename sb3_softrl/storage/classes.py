@@ -28,6 +28,7 @@ _STOCK = {
     ),
     "dqn": (f"{_SB3}.dqn.policies", "DQNPolicy CnnPolicy MultiInputPolicy"),
     "mixture": ("sb3_softrl.agent.mixture_policy", "MixturePolicy MixtureCnnPolicy MixtureMultiInputPolicy"),
+    "gaussian": ("sb3_softrl.agent.gaussian_policy", "GaussianPolicy GaussianCnnPolicy GaussianMultiInputPolicy"),
     "layers": (f"{_SB3}.common.torch_layers", "FlattenExtractor NatureCNN CombinedExtractor"),
     "buffers": (f"{_SB3}.common.buffers", "RolloutBuffer DictRolloutBuffer ReplayBuffer DictReplayBuffer"),
     "her": (_SB3, "HerReplayBuffer"),

@@ -81,7 +81,7 @@ def test_arguments_that_exclude_each_other():
 @pytest.mark.parametrize(
     ("name", "space", "advice"),
     [
-        ("SoftDQN", BOX, "use SoftQL"),
+        ("SoftDQN", BOX, "use SoftAC"),
         ("SoftDQN", spaces.MultiBinary(2), "use KLPPO"),
         ("SoftQL", spaces.Discrete(2), "use SoftDQN"),
         ("TRPO", spaces.Sequence(BOX), "wrap the env"),
@@ -98,7 +98,7 @@ def test_arguments_are_not_mutated(name):
     arguments = {"policy_kwargs": {"net_arch": [4], "optimizer_kwargs": {"eps": 1e-6}}}
     arguments |= {"use_rms_prop": True} if name in ("SoftPG", "REINFORCE") else {}
     arguments |= {"prior": [0.2, 0.3, 0.5], "temperature": 0.1} if name in DISCRETE else {}
-    arguments["replay_buffer_kwargs" if "Q" in name else "rollout_buffer_kwargs"] = {}
+    arguments["replay_buffer_kwargs" if name in ("SoftDQN", "SoftQL", "SoftAC") else "rollout_buffer_kwargs"] = {}
     before = copy.deepcopy(arguments)
     small(name, **arguments).learn(16)
     assert arguments == before

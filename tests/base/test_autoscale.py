@@ -27,7 +27,7 @@ SLOW, OTHERS = pytest.mark.slow, ["REINFORCE", "SoftPG", "TRPO", "SoftQL"]
 
 def brief(name, env, **kwargs):
     extra = {"batch_size": 125} if name in ("KLPPO", "TRPO") else {}
-    return small(name, env, **{**(REPLAY if name in ("SoftDQN", "SoftQL") else ROLLOUTS), **extra, **kwargs})
+    return small(name, env, **{**(REPLAY if name in ("SoftDQN", "SoftQL", "SoftAC") else ROLLOUTS), **extra, **kwargs})
 
 
 class InUnits(gym.Wrapper):
@@ -83,7 +83,7 @@ def test_moments_merge_to_those_of_all_the_steps():
     assert rewards.horizon(0.9) == pytest.approx(sum((0.9 * 0.9) ** t for t in range(500)))
 
 
-@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", "SoftQL"])
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN", "SoftQL", "SoftAC"])
 def test_once_the_units_have_settled_measuring_changes_nothing_that_the_networks_compute(name, engine):
     env = InUnits(env_for(name), [64, 0.1, 1], [900, 0, -30], 50.0)
     model = brief(name, env, engine=engine, temperature=0.3).learn(1600)
@@ -129,7 +129,7 @@ def test_the_same_env_in_other_units_gives_the_same_agent(name, engine):
         states = env.convert(np.random.default_rng(0).uniform(-1, 1, (20, 3)))
 
         def computed(model=model, states=states, scale=scale):
-            if name == "SoftQL":
+            if name in ("SoftQL", "SoftAC"):
                 return model.q_values(states, np.full((20, 2), 0.5)) / scale
             if name == "SoftDQN":
                 return model.q_values(states) / scale
@@ -172,13 +172,13 @@ def test_the_engines_agree(name):
 @pytest.mark.parametrize("stop", [500, 1250])
 def test_resuming_is_bit_exact(name, stop):
     def start():
-        early = {"learning_starts": 200} if name in ("SoftDQN", "SoftQL") else {}
+        early = {"learning_starts": 200} if name in ("SoftDQN", "SoftQL", "SoftAC") else {}
         return brief(name, env_for(name, observation_space=FAR, scale=1e3, length=10), **early).learn(stop)
 
     whole, half, file, buffer = start().learn(750, reset_num_timesteps=False), start(), io.BytesIO(), io.BytesIO()
     half.save(file)
     loaded = type(half).load(file, half.get_env(), force_reset=False, safe=True)
-    if name in ("SoftDQN", "SoftQL"):
+    if name in ("SoftDQN", "SoftQL", "SoftAC"):
         half.save_replay_buffer(buffer)
         loaded.load_replay_buffer(io.BytesIO(buffer.getvalue()))
     np.testing.assert_array_equal(weights(loaded.learn(750, reset_num_timesteps=False)), weights(whole))

@@ -27,6 +27,7 @@ _OPTIMUM = {
     "TRPO": {"learning_rate": 0.05, "n_critic_updates": 2, "target_kl": lambda progress: 0.02 * progress**3 + 1e-6},
     "SoftDQN": True,
     "SoftQL": False,
+    "SoftAC": False,
 }
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from sb3_softrl.base import SoftOffPolicyAlgorithm, SoftOnPolicyAlgorithm
 from sb3_softrl.common.observations import select_rows
-from tests.support import ALL, BOX, IMAGE, ON_POLICY, Noise, small
+from tests.support import ALL, BOX, CONTINUOUS, IMAGE, ON_POLICY, Noise, small
 
 FOUR = spaces.Discrete(4)
 
@@ -96,7 +96,7 @@ def shaken(model):
 
 
 def trained(name, observation=BOX, action=None, masked=False, normalized=False, **kwargs):
-    action = action or (TORQUES if name == "SoftQL" else FOUR)
+    action = action or (TORQUES if name in CONTINUOUS else FOUR)
     kwargs.setdefault("policy", "MultiInputPolicy" if isinstance(observation, spaces.Dict) else "MlpPolicy")
     if observation is IMAGE:
         kwargs |= {"policy": "CnnPolicy", "policy_kwargs": {"features_extractor_kwargs": {"features_dim": 8}}}
@@ -174,7 +174,7 @@ def with_dropout(name):
 
 
 # Each builds a model.
-CASES = {name: partial(trained, name, MIXED, masked=name != "SoftQL", normalized=True) for name in ALL}
+CASES = {name: partial(trained, name, MIXED, masked=name not in CONTINUOUS, normalized=True) for name in ALL}
 for _kind, _space in OBSERVATIONS.items():
     for _name in ("KLPPO", "SoftDQN", "SoftQL"):
         CASES[f"{_name} sees {_kind}"] = partial(trained, _name, _space)

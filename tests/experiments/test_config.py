@@ -24,7 +24,7 @@ from tests.experiments.toys import MODULE
 from tests.support import IMAGE, Noise
 
 ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
-OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
+OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ac", "soft_ql"]
 CLEAN = """\
 CartPole-v1:
   policy: MlpPolicy
@@ -100,7 +100,7 @@ def test_shipped_configs_build_and_read_the_same_in_the_zoos_parser(algo):
     assert blocks == yaml.safe_load(spec.config.read_text())
     assert "default" in blocks
     for name, block in blocks.items():
-        default = "Pendulum-v1" if algo == "soft_ql" else "CartPole-v1"
+        default = "Pendulum-v1" if algo in ("soft_ac", "soft_ql") else "CartPole-v1"
         env = Noise(IMAGE) if name == "atari" else gym.make(default if name == "default" else name)
         config = check_block(block, spec.cls)
         assert {"policy", "n_timesteps"} <= config.keys(), "rl_zoo3 needs both"

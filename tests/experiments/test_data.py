@@ -46,7 +46,7 @@ def test_a_table_is_learned_from_and_judged(table, capsys):
     old[old.offer == "none"].to_csv("no gifts.csv", index=False)
     command = "evaluate", run, "--data", "no gifts.csv", "--method", "fitted_q"
     assert json.loads(softrl(capsys, *command, "--json"))["gain_confidence_interval"] == [None, None]
-    assert "the gain is +0 (95% CI -inf to +inf)" in softrl(capsys, *command)
+    assert "the gain is 0 (95% CI -inf to inf)" in softrl(capsys, *command)
     assert main(["evaluate", run]) == 1 and "trained on a dataset alone" in capsys.readouterr().err
 
 

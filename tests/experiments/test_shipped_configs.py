@@ -10,7 +10,7 @@ from sb3_softrl.plugins import get_algorithm
 
 pytestmark = pytest.mark.slow
 
-ALGORITHMS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
+ALGORITHMS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ac", "soft_ql"]
 BLOCKS = [
     (algo, env)
     for algo in ALGORITHMS
@@ -27,7 +27,7 @@ class StopEarly(BaseCallback):
     """The run keeps its budget, to which its schedules and some warnings refer."""
 
     def _on_step(self):
-        if self.num_timesteps > (2200 if type(self.model).__name__ == "SoftQL" else 13_000):
+        if self.num_timesteps > (2200 if type(self.model).__name__ in ("SoftQL", "SoftAC") else 13_000):
             raise Enough
         return True
 

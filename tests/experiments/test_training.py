@@ -31,7 +31,9 @@ def test_every_registered_algorithm_trains_resumes_and_evaluates(algo, tmp_path)
     short = {"n_steps": 8}
     params = {
         **dict.fromkeys(["ppo", "maskable_ppo", "ppo_lstm", "trpo", "kl_ppo", "kl_trpo"], on_policy),
-        **dict.fromkeys(["ddpg", "sac", "td3", "tqc", "crossq", "soft_ql", "dqn", "qrdqn", "soft_dqn"], off_policy),
+        **dict.fromkeys(
+            ["ddpg", "sac", "td3", "tqc", "crossq", "soft_ac", "soft_ql", "dqn", "qrdqn", "soft_dqn"], off_policy
+        ),
         **dict.fromkeys(["reinforce", "soft_pg"], short),
         "ars": {"n_delta": 1},
         "inverse_soft_q": {**off_policy, "train_freq": 16},

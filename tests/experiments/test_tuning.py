@@ -76,7 +76,7 @@ def test_trials_get_the_masks_and_keep_the_keys_of_params(algo, tmp_path, starte
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", [spec.name for spec in list_algorithms() if spec.search_space])
 def test_each_built_in_search_space_gives_a_config_that_trains(algo, tmp_path, started):
-    env = "Pendulum-v1" if algo == "soft_ql" else "OwnMasks-v0" if "mask" in algo else "CartPole-v1"
+    env = "Pendulum-v1" if algo in ("soft_ac", "soft_ql") else "OwnMasks-v0" if "mask" in algo else "CartPole-v1"
     tune(algo, env, trials=1, n_timesteps=128, log_folder=tmp_path, **{**TINY, "hyperparams": None})
     assert [row["state"] for row in table(tmp_path)] == ["finished"] * 2
 

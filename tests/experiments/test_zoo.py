@@ -15,7 +15,8 @@ from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.plugins import get_algorithm
 from tests.experiments.toys import quick
 
-OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ql"]
+OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ac", "soft_ql"]
+BOX_ONLY = "soft_ac", "soft_ql"
 CONFIG = """
 default:
   policy: MlpPolicy
@@ -56,7 +57,7 @@ def session(tmp_path_factory):
         "enjoy ours": f"{enjoy} kl_ppo -f ours",
         "enjoy missing": f"{enjoy} ppo",
         **{
-            f"optimize {algo}": f"{optimize} --algo {algo} --env {'Pendulum' if algo == 'soft_ql' else 'Acrobot'}-v1"
+            f"optimize {algo}": f"{optimize} --algo {algo} --env {'Pendulum' if algo in BOX_ONLY else 'Acrobot'}-v1"
             for algo in OURS
         },
     }

@@ -119,7 +119,7 @@ def test_the_gains_interval_is_that_of_a_paired_t_test():
     estimate = evaluate_offline([0.4, 0.6], data, method="importance")
     least, most = stats.ttest_rel(np.where(actions, 1.2, 0.8) * rewards, rewards).confidence_interval()
     assert estimate.gain_confidence_interval == pytest.approx((least, most), abs=0.01 * (most - least))
-    assert f"the gain is {estimate.gain:+.4g} (95% CI +0.09" in str(estimate)
+    assert f"the gain is {estimate.gain:.4g} (95% CI 0.09" in str(estimate)
 
 
 def test_the_rewards_unit_and_origin_change_nothing_else():

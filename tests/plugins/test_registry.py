@@ -20,6 +20,7 @@ OURS = {
     "kl_ppo": "KLPPO",
     "kl_trpo": "TRPO",
     "soft_dqn": "SoftDQN",
+    "soft_ac": "SoftAC",
     "soft_ql": "SoftQL",
 }
 HEAD = "from sb3_softrl.plugins import AlgorithmSpec, hookimpl\n@hookimpl\n"
@@ -136,6 +137,6 @@ def test_samples_of_a_search_space_build_the_class_and_can_be_replayed(name):
     for _ in range(5):
         trial = study.ask()
         arguments = spec.search_space(trial)
-        model = spec.cls("MlpPolicy", "Pendulum-v1" if name == "soft_ql" else "CartPole-v1", **arguments)
+        model = spec.cls("MlpPolicy", "Pendulum-v1" if name in ("soft_ac", "soft_ql") else "CartPole-v1", **arguments)
         assert model.gamma == 1 - trial.params["one_minus_gamma"]
         assert spec.search_space(optuna.trial.FixedTrial(trial.params)) == arguments

@@ -27,6 +27,7 @@ def models():
         "TRPO": small("TRPO", temperature=0.5, prior=small("SoftDQN", temperature=0.3).learn(16)),
         "SoftDQN": small("SoftDQN", n_steps=2, munchausen=0.5, buffer_size=40),
         "SoftQL": small("SoftQL", buffer_size=40),
+        "SoftAC": small("SoftAC", buffer_size=40),
         "SoftDQN_masked": small("SoftDQN", Rotating(), temperature=0.3, buffer_size=40),
         "SoftQL_own_policy": small("SoftQL", policy=TwoComponents, buffer_size=40),
         "KLPPO_own_policy": small("KLPPO", policy=SharedBodyPolicy),

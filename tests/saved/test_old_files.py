@@ -19,6 +19,8 @@ every_version = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.g
 @pytest.mark.parametrize("name", [*ALL, "SoftDQN_masked", *OWN_POLICIES])
 @pytest.mark.filterwarnings("ignore:This model was trained with action masks")
 def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name):
+    if (folder.name, name) == ("v1", "SoftAC"):
+        pytest.skip("The class is newer than that format")
     expected = json.loads((folder / "expected.json").read_text())[name]
     model = load(folder / f"{name}.zip", device="cpu")
     env = Rotating() if name == "SoftDQN_masked" else Noise(action_space=model.action_space)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_softrl.agent.batches import RolloutBatch
+from sb3_softrl.agent.batches import RolloutBatch, SoftFigures, SoftSteps
 from sb3_softrl.agent.networks import TARGET
 from sb3_softrl.common.arrays import Array, as_numpy
 from sb3_softrl.common.errors import require_finite
@@ -20,6 +20,7 @@ from sb3_softrl.engines.fast.kernels import compiling, descent, heads, losses, m
 from sb3_softrl.engines.fast.kernels.losses import Targets
 from sb3_softrl.engines.fast.network import NO_INDICES, NO_NUMBERS, NO_ROWS, CompiledNetwork, Traces
 from sb3_softrl.engines.fast.sampling import Sampler
+from sb3_softrl.engines.fast.soft_steps import SoftStepper
 from sb3_softrl.engines.fast.surrogate import SurrogateSteps
 from sb3_softrl.engines.interface import Engine, Linearized, Losses, PolicyLoss
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -50,7 +51,8 @@ class FastEngine(Engine):
             )
             self._networks[name] = CompiledNetwork(stack, self._columns, *vectors)
         # Each call of `forward` since the last step. Its outputs are leaves of autograd's graph.
-        self._cuts: list[tuple[CompiledNetwork, Traces, th.Tensor, th.Tensor | None]] = []
+        self._cuts: list[tuple[CompiledNetwork, Traces, th.Tensor, bool, th.Tensor | None]] = []
+        self._soft_stepper: SoftStepper | None = None
         self._sampler, self._frame = Sampler(agent.family), None
         self._fingerprint = Fingerprint(self._policy)
         self._take_units()
@@ -81,7 +83,9 @@ class FastEngine(Engine):
         joined = self._columns.joined(columns, actions)
         return [self._networks[name].outputs(joined).reshape(*actions.shape[:-1], -1) for name in names]
 
-    def forward(self, names: Sequence[str], observations: Observations, actions: Any = None) -> list[th.Tensor]:
+    def forward(
+        self, names: Sequence[str], observations: Observations, actions: Any = None, frozen: bool = False
+    ) -> list[th.Tensor]:
         columns, results = self._columns.of(observations), []
         for name in names:
             network, traces = self._networks[name], Traces()
@@ -90,7 +94,7 @@ class FastEngine(Engine):
             results.append(outputs := th.from_numpy(rows if taken is None else rows.reshape(*taken.shape[:-1], -1)))
             if th.is_grad_enabled() and not name.endswith(TARGET):
                 followed = taken if getattr(taken, "requires_grad", False) else None
-                self._cuts.append((network, traces, outputs.requires_grad_(), followed))
+                self._cuts.append((network, traces, outputs.requires_grad_(), frozen, followed))
         return results
 
     def step(self, loss: th.Tensor, max_grad_norm: float) -> None:
@@ -99,10 +103,10 @@ class FastEngine(Engine):
         require_finite("loss", loss.item())
         with self._optimizer.gathering() as reached:
             loss.backward(retain_graph=any(actions is not None for *_, actions in cuts))
-            for network, traces, outputs, actions in reversed(cuts):  # An action may come from an earlier network.
+            for network, traces, outputs, frozen, actions in reversed(cuts):  # An action may be an earlier output.
                 if outputs.grad is not None:
-                    reached |= network.tensors
-                    slopes = network.pull_back(traces, outputs.grad.numpy(), actions is not None)
+                    reached |= network.tensors & (not frozen)
+                    slopes = network.pull_back(traces, outputs.grad.numpy(), actions is not None, not frozen)
                     if actions is not None:
                         actions.backward(th.from_numpy(slopes).view(actions.shape), retain_graph=True)
         self._optimizer.step(self._optimizer.rule(max_grad_norm), reached)
@@ -131,7 +135,7 @@ class FastEngine(Engine):
         outputs = network.outputs(self._columns.of(observations), traces)
         return Linearized(outputs, pull_back, lambda direction: network.push_forward(traces, direction))
 
-    # The two losses whose gradients the kernels know.
+    # The losses whose gradients the kernels know.
 
     def regress(
         self,
@@ -169,6 +173,12 @@ class FastEngine(Engine):
         self, objective: Surrogate, batch: RolloutBatch, size: int, normalize: bool, rng: np.random.Generator
     ) -> list[Losses]:
         return self._surrogate(objective).epoch(batch, size, normalize, rng)
+
+    def soft_step(self, steps: SoftSteps, temperature: float, bounds: tuple[float, float]) -> SoftFigures | None:
+        if len(self.agent.critics) != 2:
+            return None
+        self._soft_stepper = self._soft_stepper or SoftStepper(self._networks, self._columns, self._optimizer)
+        return self._soft_stepper.step(steps, temperature, bounds)
 
     # The agent's formulas.
 

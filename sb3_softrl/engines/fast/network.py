@@ -84,12 +84,14 @@ class CompiledNetwork:
             self._kernels.evaluate(self.mlp, columns[rows], outputs[rows], trace)
         return outputs
 
-    def pull_back(self, traces: Traces, slopes: np.ndarray, to_actions: bool = False) -> np.ndarray:
+    def pull_back(
+        self, traces: Traces, slopes: np.ndarray, to_actions: bool = False, to_weights: bool = True
+    ) -> np.ndarray:
         """From a gradient in the outputs: add the one in the weights to theirs, and return any in the actions."""
         slopes = plain(slopes.reshape(-1, slopes.shape[-1]), 2)
         in_actions = np.empty((len(slopes), self.n_actions * to_actions), _FLOAT)
         for rows, trace in traces:
-            self._kernels.pull_back(self.mlp, trace, slopes[rows], in_actions[rows])
+            self._kernels.pull_back(self.mlp, trace, slopes[rows], in_actions[rows], to_weights)
         return in_actions
 
     def push_forward(self, traces: Traces, direction: np.ndarray) -> np.ndarray:

@@ -57,6 +57,7 @@ def norm_backward(
     in_y: Floats,
     weights: Floats,
     gradient: Floats,
+    to_weights: bool,
     size: int,
     n: int,
     epsilon: float32,
@@ -70,8 +71,9 @@ def norm_backward(
             in_gamma += in_y[i * n + j] * (x[i * n + j] - spare[j]) * spare[n + j]
             in_beta += in_y[i * n + j]
             in_x[i * n + j] = gamma * in_y[i * n + j]
-        gradient[i] += in_gamma
-        gradient[size + i] += in_beta
+        if to_weights:
+            gradient[i] += in_gamma
+            gradient[size + i] += in_beta
     _through(x, in_x, size, n, spare)
 
 

@@ -130,7 +130,7 @@ def add_surrogate(
             if heads[d].kind == SQUASHED and bonus:
                 add_squashing_slopes(chunk, heads[d].first, heads[d].size, bonus)
         write_slopes(net, count, chunk.slopes, n, 1)
-        backward(net, trace, n, False)
+        backward(net, trace, n, 0, True)
     return gains, divergence
 
 
@@ -162,7 +162,7 @@ def add_squared_error(net: Mlp, steps: Targets, start: int, stop: int, scale: fl
             loss += weight * error * error
             for k in range(max(n_picks, 1)):
                 in_outputs[(steps.picks[row, k] if picked else 0) * n + j] += flow * weight * error
-        backward(net, trace, n, False)
+        backward(net, trace, n, 0, True)
     return loss
 
 

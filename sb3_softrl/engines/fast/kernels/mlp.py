@@ -113,8 +113,14 @@ def output_slopes(net: Mlp, n: int) -> Floats:
 
 
 @inner
-def backward(net: Mlp, trace: Floats, n: int, to_inputs: bool) -> None:
-    """From the gradient in the outputs, add that in the weights to ``net.gradient``, and perhaps the inputs'."""
+def input_slopes(net: Mlp, n_inputs: int, n: int) -> Floats:
+    """Where :func:`backward` leaves the gradient in the last ``n_inputs`` encoded inputs."""
+    return at(start_of(net.scratch), net.height * net.width + (net.layers[0].n_in - n_inputs) * n)
+
+
+@inner
+def backward(net: Mlp, trace: Floats, n: int, n_inputs: int, to_weights: bool) -> None:
+    """From the gradient in the outputs: find that in the last inputs, and add that in the weights to theirs."""
     slopes = at(start_of(net.scratch), net.height * net.width)
     for back in range(len(net.layers)):
         layer = net.layers[len(net.layers) - 1 - back]
@@ -127,20 +133,22 @@ def backward(net: Mlp, trace: Floats, n: int, to_inputs: bool) -> None:
             duel_back(in_y, layer.n_out - 1, n)
         if back == 0:
             _rescale(net, in_y, n, False)
+        weight = at(start_of(net.weights), layer.start)
         if layer.norm:
-            weight = at(start_of(net.weights), layer.start)
-            norm_backward(x, in_x, in_y, weight, in_weight, layer.n_in, n, layer.epsilon, _spare(net))
+            norm_backward(x, in_x, in_y, weight, in_weight, to_weights, layer.n_in, n, layer.epsilon, _spare(net))
             continue
-        if layer.n_in % TILE or layer.n_out < TILE:  # ∂W = ∂y·xᵀ
+        if to_weights and (layer.n_in % TILE or layer.n_out < TILE):  # ∂W = ∂y·xᵀ
             add_inner_products(in_weight, in_y, x, layer.n_out, layer.n_in, n)
-        else:
+        elif to_weights:
             transpose(in_x, x, layer.n_in, n)  # `in_x` is not in use yet.
             add_product(in_weight, in_y, n, 1, in_x, layer.n_out, n, layer.n_in)
-        for i in range(layer.n_out):
+        for i in range(layer.n_out if to_weights else 0):
             in_bias[i] += total(at(in_y, i * n), n)
-        if layer.row or to_inputs:  # ∂x = Wᵀ·∂y
-            fill(in_x, layer.n_in * n, ZERO)
-            add_product(in_x, at(start_of(net.weights), layer.start), 1, layer.n_in, in_y, layer.n_in, layer.n_out, n)
+        skipped = 0 if layer.row else layer.n_in - n_inputs  # ∂x = Wᵀ·∂y
+        fill(at(in_x, skipped * n), (layer.n_in - skipped) * n, ZERO)
+        add_product(
+            at(in_x, skipped * n), at(weight, skipped), 1, layer.n_in, in_y, layer.n_in - skipped, layer.n_out, n
+        )
 
 
 @inner
@@ -192,8 +200,8 @@ def evaluate(net: Mlp, columns: np.ndarray, params: np.ndarray, traces: np.ndarr
         read_params(net, start_of(net.weights), outputs, n, count, at(start_of(params), first * n_params), 1, n_params)
 
 
-@kernel(MLP, NUMBERS, ROWS, ROWS)
-def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray, in_inputs: np.ndarray) -> None:
+@kernel(MLP, NUMBERS, ROWS, ROWS, bool)
+def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray, in_inputs: np.ndarray, to_weights: bool) -> None:
     """Add ``Jᵀ·in_params`` to the gradient, where J is the Jacobian of the params at :func:`evaluate`'s traces.
 
     ``in_inputs`` receives the gradient in as many of the last inputs as it has columns.
@@ -205,9 +213,9 @@ def pull_back(net: Mlp, traces: np.ndarray, in_params: np.ndarray, in_inputs: np
     for first in range(0, len(in_params), net.width):
         count = min(net.width, len(in_params) - first)
         write_slopes(net, count, at(start_of(in_params), first * len(net.sources)), 1, len(net.sources))
-        backward(net, at(start_of(traces), first * net.height), padded(count), n_inputs > 0)
+        backward(net, at(start_of(traces), first * net.height), padded(count), n_inputs, to_weights)
         for k in range(n_inputs):
-            slopes = at(start_of(net.scratch), net.height * net.width + (skipped + k) * padded(count))
+            slopes = input_slopes(net, n_inputs - k, padded(count))
             for j in range(count):
                 in_inputs[first + j, k] = slopes[j] * net.input_units[1, skipped + k]
 

@@ -1,0 +1,267 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with a prior."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_softrl.agent.batches import Draws, ReplayBatch, SoftFigures, SoftSteps
+from sb3_softrl.agent.gaussian_policy import GaussianAgent, GaussianCnnPolicy, GaussianMultiInputPolicy, GaussianPolicy
+from sb3_softrl.agent.holding import with_holds
+from sb3_softrl.agent.outputs import ActorCriticOutputs
+from sb3_softrl.agent.priors import ModelPrior, PriorArgument
+from sb3_softrl.algorithms.kl_ppo import imitation_of
+from sb3_softrl.base.continuous import ContinuousAlgorithm
+from sb3_softrl.base.fitting import Fit
+from sb3_softrl.base.model import EnvArgument, given
+from sb3_softrl.common.arguments import flag, integer, is_auto, optional, or_auto
+from sb3_softrl.common.observations import in_shape_of, map_arrays
+from sb3_softrl.common.schedules import Schedulable
+from sb3_softrl.data import replay
+from sb3_softrl.datasets.dataset import Dataset
+from sb3_softrl.engines.interface import checked
+from sb3_softrl.objectives import adapt_temperature
+
+__all__ = ["SoftAC"]
+
+# With "auto", τ steers KL(π‖prior) to this many nats for each dimension of the action: in an env, and on a dataset.
+_KL, _OFFLINE_KL = 1.5, 0.5
+# It starts at the first of these shares of a large return, and stays between the other two.
+_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 1e-3, 1e-6, 1.0
+# The change in log τ per gradient step, when each dimension is off its target by a nat or more.
+_GAIN = 3e-3
+# With "auto", this share of the steps is at first random. It falls to 0 over this share of the budget.
+_RANDOM_SHARE, _EXPLORING_SHARE = 0.5, 0.2
+_AUTO_STEPS, _LONGEST_CALL = 3, 50
+_ANY = np.zeros((1, 1))
+
+
+class SoftAC(ContinuousAlgorithm):
+    """Regresses Q on ``r + γ·(Q(s', a') − τ·log(π/prior)(a'|s'))``, while the actor minimises ``τ·log(π/prior) − Q``.
+
+    It takes the arguments of SB3's SAC, and these. ``policy_kwargs`` also takes ``layer_norm``.
+
+    :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
+    :param n_steps: The rewards that a target sums. By default it is 3 with ``"auto"`` in an env, and otherwise 1.
+    :param ent_coef: SAC's name for ``temperature``.
+    :param target_entropy: Adapt τ, from ``temperature`` on, so that actions in [−1, 1]ᵈ have this entropy, in nats.
+    :param use_sde: Keep the Gaussian's noise for ``sde_sample_freq`` steps, or else from one update to the next.
+    :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
+        ``"auto"`` is for return alone: τ keeps π at a fixed KL from the prior, and a missing prior is the uniform one.
+    :param prior: ``None`` for plain entropy, ``"uniform"`` or a model.
+    :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
+    :param autoscale: Measure the env's units, and learn in standard ones.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": GaussianPolicy,
+        "CnnPolicy": GaussianCnnPolicy,
+        "MultiInputPolicy": GaussianMultiInputPolicy,
+    }
+    _rules = ContinuousAlgorithm._rules | {
+        "n_steps": optional(integer(1)),
+        "sde_sample_freq": integer(-1),
+        "temperature": or_auto(ContinuousAlgorithm._rules["temperature"]),
+        "use_sde": flag,
+        "use_sde_at_warmup": flag,
+    }
+    _built_into = {name: built for name, built in ContinuousAlgorithm._built_into.items() if name != "use_sde"}  # noqa: RUF012
+    _first_temperature, _value_span = 0.1, 20.0
+
+    policy: GaussianPolicy
+    _agent: GaussianAgent
+    # For each env: the steps for which it still holds a random action, and that action; or nothing.
+    _holds: list[list[Any]] = []  # noqa: RUF012
+    # With use_sde: the noise in use, and for how many steps it has been.
+    _noise: np.ndarray | None = None
+    _noise_age = 0
+
+    def __init__(
+        self,
+        policy: str | type[GaussianPolicy],
+        env: EnvArgument,
+        learning_rate: Schedulable | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 500,
+        batch_size: int = 128,
+        tau: float = 0.01,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 2,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        ent_coef: str | float | None = None,
+        target_update_interval: int = 1,
+        target_entropy: str | float | None = None,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        use_sde_at_warmup: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        temperature: Schedulable = "auto",
+        prior: PriorArgument = None,
+        engine: str = "auto",
+        autoscale: bool = True,
+    ) -> None:
+        if ent_coef is not None and not is_auto(temperature):
+            raise ValueError(f"ent_coef={ent_coef!r} and temperature={temperature!r} are one setting: pass only one")
+        if ent_coef is not None and not str(ent_coef).startswith("auto"):
+            temperature = ent_coef
+        target_entropy = None if is_auto(target_entropy) else target_entropy
+        arguments = given(locals())
+        arguments["use_sde"] = False  # SB3 would ask the policy for gSDE.
+        super().__init__(**arguments)
+        self.use_sde = use_sde
+        if _init_setup_model:
+            self._setup_model()
+
+    def _check_combinations(self) -> None:
+        super()._check_combinations()
+        if (self.n_steps or 1) > 1 and self.replay_buffer_class not in (None, ReplayBuffer, DictReplayBuffer):
+            raise ValueError(
+                f"n_steps={self.n_steps} reads consecutive steps from SB3's plain buffers, so it cannot be used with "
+                f"replay_buffer_class={self.replay_buffer_class}"
+            )
+
+    def _build_agent(self, policy: Any) -> GaussianAgent:
+        if not isinstance(policy, GaussianPolicy):
+            raise TypeError(f"policy must be a policy's name or a subclass of GaussianPolicy, got {type(policy)}")
+        return GaussianAgent(policy, self.observation_space, self.action_space)
+
+    @property
+    def _step_bonus(self) -> float:
+        """A τ that follows the scale of the values must not set it."""
+        return 0.0 if is_auto(self.temperature) else self.current_temperature
+
+    # Learning.
+
+    def loss(self, now: ActorCriticOutputs, batch: ReplayBatch) -> th.Tensor:
+        """What one gradient step minimises: a tensor with a number for each row, whose mean is taken, or with one.
+
+        :param now: The networks' present outputs, with gradients.
+        :param batch: The steps, as tensors. Their actions are flat, and in [−1, 1].
+        """
+        return (now.q - batch.targets[:, None]).square().mean(dim=1) - now.values
+
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Take ``gradient_steps`` steps on the loss, and adapt τ after each."""
+        buffer, engine = self._begin_update(whole=self._offline), self._engine
+        gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
+        sums_rewards = is_auto(self.temperature) and not self._offline and replay.is_stock(buffer)
+        n_steps, own_loss = self.n_steps or (_AUTO_STEPS if sums_rewards else 1), type(self).loss is not SoftAC.loss
+        bounds = self._value_bounds or (-math.inf, math.inf)
+        if is_auto(self.temperature) and not self._adapted_temperature:
+            self._adapted_temperature = self._large_return() * (_MOST_SHARE / 100 if self._offline else _FIRST_SHARE)
+        with self._random.installed():
+            for _ in range(gradient_steps):
+                data = self._read(replay.draw_rows(buffer, batch_size, self._random.train), n_steps)
+                steps, temperature = self._with_draws(replay.summed(data)), self.current_temperature
+                quick = None if own_loss else engine.soft_step(steps, temperature, bounds)
+                figures = quick or self._descend(steps, data.info, temperature, bounds)
+                self._adapt_temperature(temperature, figures)
+                self._n_updates += 1
+                if self._n_updates % self.target_update_interval == 0:
+                    engine.update_targets(self.tau)
+        self._last_entropy, record = -figures.log_ratio, self.logger.record
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        record("train/critic_loss", figures.critic_loss)
+        record("train/actor_loss", figures.actor_loss)
+        record("train/temperature", temperature)
+        record("train/entropy", -figures.log_prob)
+        if self.prior is not None:
+            record("train/prior_kl", figures.log_ratio)
+
+    def _with_draws(self, data: replay.Transitions) -> SoftSteps:
+        agent, size = self._agent, len(data.rewards)
+        noise = self._random.train.standard_normal((2, size, agent.family.size), np.float32)
+        here, there = (
+            Draws(states, own, agent.prior.box_density(agent.family, agent.for_prior(states)))
+            for states, own in zip((data.observations, data.next_observations), noise, strict=True)
+        )
+        weights = (
+            np.full(size, 1 / size, np.float32) if data.weights is None else data.weights / max(data.weights.sum(), 1)
+        )
+        return SoftSteps(here, there, data.actions, data.rewards, data.discounts, weights)
+
+    def _descend(
+        self, steps: SoftSteps, info: dict[str, np.ndarray], temperature: float, bounds: tuple[float, float]
+    ) -> SoftFigures:
+        """One step through :meth:`loss`. The fast engine's ``soft_step`` is the same in closed form."""
+        engine, weights = self._engine, self._engine.tensor(steps.weights)
+        actions, rewards, discounts = map(engine.tensor, (steps.actions, steps.rewards, steps.discounts))
+        now = ActorCriticOutputs(self._agent, steps.here, steps.there, actions, temperature)
+        targets = rewards + discounts * now.next_values.clamp(*bounds)
+        here, there = (engine.shown(in_shape_of(self.observation_space, one.observations)) for one in steps[:2])
+        batch = ReplayBatch(here, actions, rewards, discounts, there, targets, info=map_arrays(engine.tensor, info))
+        loss = checked(self.loss(now, batch), len(rewards), None if steps.weights.all() else len(weights) * weights)
+        with th.no_grad():
+            rows = [(now.q - targets[:, None]).square().mean(dim=1), -now.values, now.log_ratios, now.log_probs]
+            figures = SoftFigures(*(th.stack(rows) @ weights).tolist())
+        engine.step(loss, math.inf)
+        return figures
+
+    def _large_return(self) -> float:
+        return self._agent.normalizer.rewards.returns(self.gamma, 0.0)[1]
+
+    def _adapt_temperature(self, temperature: float, figures: SoftFigures) -> None:
+        size = self._agent.family.size
+        if self.target_entropy is not None:
+            error = (self.target_entropy + figures.log_prob) / size
+            self._adapted_temperature = adapt_temperature(temperature, _GAIN * min(max(error, -1), 1))
+        elif is_auto(self.temperature):
+            error, scale = figures.log_ratio / size - (_OFFLINE_KL if self._offline else _KL), self._large_return()
+            steered = temperature * math.exp(_GAIN * min(max(error, -1), 1))
+            self._adapted_temperature = min(max(steered, _LEAST_SHARE * scale), _MOST_SHARE * scale)
+
+    def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
+        if self.prior is None:
+            self.prior = imitation_of(data, self, self.seed, self.device, progress_bar)
+
+    def _fit_offline(self, fit: Fit, data: Dataset) -> None:
+        while n_steps := fit.claim(_LONGEST_CALL):
+            self.train(n_steps, self.batch_size)
+            fit.log_at_intervals("train/critic_loss", n_steps)
+
+    # Acting.
+
+    def _choose(self, n_envs: int, warming_up: bool) -> np.ndarray:
+        """Single random actions cancel out, so with ``"auto"`` each is held for a while. A prior explores by itself."""
+        agent, rng, guided = self._agent, self._random.train, isinstance(self._agent.prior, ModelPrior)
+        if warming_up and guided:
+            guide: Any = agent.prior.agent
+            played = guide.to_env(guide.family.sample(guide(agent.for_prior(self._last_obs)), rng))
+            return agent.family.unit(played.reshape(n_envs, -1))
+        if warming_up and not (self.use_sde and self.use_sde_at_warmup):
+            actions = agent.any_allowed(None, n_envs, rng)
+        else:
+            mean, log_std = agent.family.split(agent.params(self._last_obs, None))
+            actions = np.tanh(mean + np.exp(log_std) * self._next_noise(mean.shape))
+        steps, budget = self.num_timesteps + self._earlier_steps, max(self._total_timesteps, 10_000)
+        share = 1.0 if warming_up else _RANDOM_SHARE * (1 - steps / (_EXPLORING_SHARE * budget))
+        if guided or share <= 0 or not is_auto(self.temperature):
+            return actions
+        if len(self._holds) != n_envs:
+            self._holds = [[] for _ in range(n_envs)]
+        return with_holds(self._holds, actions, share, agent, _ANY, rng)
+
+    def _next_noise(self, shape: tuple[int, ...]) -> np.ndarray:
+        if not self.use_sde:
+            return self._random.train.standard_normal(shape, np.float32)
+        span = self.sde_sample_freq if self.sde_sample_freq > 0 else self.train_freq.frequency
+        if self._noise is None or self._noise.shape != shape or self._noise_age >= span:
+            self._noise, self._noise_age = self._random.train.standard_normal(shape, np.float32), 0
+        self._noise_age += 1
+        return self._noise
