@@ -95,8 +95,8 @@ results: $(READY)
 
 results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	$(BIN)/python -m benchmarks.estimates
-	$(BIN)/python -m benchmarks.logs offline --seeds 100 101 102
-	$(BIN)/python -m benchmarks.logs offline --seeds 100 --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302
+	$(BIN)/python -m benchmarks.logs offline --seeds 300 --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.logs inverse --imitation .venv-imitation/bin/python
 
 .venv-trl/.ready:

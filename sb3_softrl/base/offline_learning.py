@@ -15,8 +15,9 @@ from sb3_softrl.datasets.members import codes_of, columns_of
 
 # The share of logged actions that the prior may come to forbid, and the most that its cutoff can be.
 _RARE, _HIGHEST_CUTOFF = 0.02, 0.05
-# τ is this many times the error of a linear fit to the rewards, which counts at most this many features.
-_ERRORS, _MOST_FEATURES = 7.0, 64
+# τ is this many times the error of a linear fit to the rewards, which counts at most this many features. Beyond this
+# many steps, a network's own error is the larger one.
+_ERRORS, _MOST_FEATURES, _MOST_STEPS = 7.0, 64, 20_000
 # Last rows stand out if their rewards' squared deviations sum to this many times those of any other place.
 _STANDING_OUT = 3.0
 _CHECKED_STEPS = 4096
@@ -53,7 +54,7 @@ def _states(agent: QAgent, data: Dataset, rows: np.ndarray) -> tuple[Any, Any]:
 
 def scarcity(data: Dataset) -> float:
     """Features per step. A linear fit's squared error is this share of the noise's variance."""
-    return min(sum(part[0].size for part in arrays_of(data.observations)), _MOST_FEATURES) / len(data)
+    return min(sum(part[0].size for part in arrays_of(data.observations)), _MOST_FEATURES) / min(len(data), _MOST_STEPS)
 
 
 def temperature_for(data: Dataset, gamma: float) -> float:
