@@ -34,8 +34,9 @@ _KL, _OFFLINE_KL = 1.5, 0.5
 _FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 1e-3, 1e-6, 1.0
 # The change in log τ per gradient step, when each dimension is off its target by a nat or more.
 _GAIN = 3e-3
-# With "auto", this share of the steps is at first random. It falls to 0 over this share of the budget.
-_RANDOM_SHARE, _EXPLORING_SHARE = 0.5, 0.2
+# With "auto", this share of the steps is at first random. It falls to 0 over this share of the budget, but over
+# no fewer and no more than these numbers of steps.
+_RANDOM_SHARE, _EXPLORING_SHARE, _FEWEST_EXPLORING, _MOST_EXPLORING = 0.5, 0.2, 2000, 20_000
 _AUTO_STEPS, _LONGEST_CALL = 3, 50
 _ANY = np.zeros((1, 1))
 
@@ -249,8 +250,8 @@ class SoftAC(ContinuousAlgorithm):
         else:
             mean, log_std = agent.family.split(agent.params(self._last_obs, None))
             actions = np.tanh(mean + np.exp(log_std) * self._next_noise(mean.shape))
-        steps, budget = self.num_timesteps + self._earlier_steps, max(self._total_timesteps, 10_000)
-        share = 1.0 if warming_up else _RANDOM_SHARE * (1 - steps / (_EXPLORING_SHARE * budget))
+        span = min(max(_EXPLORING_SHARE * self._total_timesteps, _FEWEST_EXPLORING), _MOST_EXPLORING)
+        share = 1.0 if warming_up else _RANDOM_SHARE * (1 - (self.num_timesteps + self._earlier_steps) / span)
         if guided or share <= 0 or not is_auto(self.temperature):
             return actions
         if len(self._holds) != n_envs:
