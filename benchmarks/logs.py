@@ -196,7 +196,8 @@ def main():
                 if (key := (row, name, seed)) not in scores:
                     scores[key] = float(run())
                     print(json.dumps([*key, scores[key]]), file=file, flush=True)
-                cells.setdefault(row, {}).setdefault(name, []).append(scores[key])
+                if row != "the logs" or seed == options.seeds[0]:
+                    cells.setdefault(row, {}).setdefault(name, []).append(scores[key])
     print("| |", " | ".join(cells), "|\n|---|" + "--:|" * len(cells))
     for name in names:
         print(f"| {name} |", " | ".join(cell(by_env.get(name, [])) for by_env in cells.values()), "|")
