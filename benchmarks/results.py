@@ -21,8 +21,6 @@ FIRST_SEED = 300  # the configs were tuned on seeds below 100
 SECOND_SEED = 310
 RETUNED = {
     "LunarLander-v3": ["soft_dqn", "kl_ppo"],
-    "Pendulum-v1": ["kl_ppo"],
-    "Walker2d-v5": ["kl_trpo"],
     "HalfCheetah-v5": ["kl_trpo"],
 }
 

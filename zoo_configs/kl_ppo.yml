@@ -69,21 +69,9 @@ LunarLander-v3:
   policy_kwargs: "dict(activation_fn=nn.ReLU)"
   autoscale: false
 
-# At temperature 0 the policy can narrow at full torque, and unlearn the task.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
-  n_envs: 4
-  normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 256
-  n_epochs: 10
-  gamma: 0.92
-  gae_lambda: 0.9
-  temperature: lin_0.2
-  learning_rate: lin_3e-3
-  kl_target: 0.02
-  policy_kwargs: "dict(activation_fn=nn.ReLU)"
-  autoscale: false
 
 # These two hide the velocities, so they need memory. The settings are those of rl-zoo's ppo_lstm.
 CartPoleNoVel-v1:
@@ -124,16 +112,6 @@ PendulumNoVel-v1:
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 16
-  normalize: true
-  n_steps: 128
-  batch_size: 128
-  n_epochs: 8
-  learning_rate: lin_6e-4
-  kl_target: 0.02
-  policy_kwargs: "dict(log_std_init=-1)"
-  gae_lambda: 0.95
-  autoscale: false
 
 Walker2d-v5:
   policy: MlpPolicy

@@ -54,56 +54,17 @@ LunarLander-v3:
   batch_size: 128
   autoscale: false
 
-# At temperature 0 the policy can narrow before it has learned to swing up.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
-  n_envs: 4
-  normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 256
-  gamma: 0.93
-  gae_lambda: 0.8
-  temperature: lin_0.1
-  target_kl: lin_0.06
-  n_critic_updates: 20
-  learning_rate: lin_3e-3
-  policy_kwargs: "dict(activation_fn=nn.ReLU)"
-  batch_size: 128
-  autoscale: false
 
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 16
-  normalize: true
-  n_steps: 128
-  batch_size: 256
-  n_critic_updates: 5
-  target_kl: lin_0.06
-  cg_max_steps: 10
-  cg_damping: 0.05
-  learning_rate: lin_1e-3
-  policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
-  gae_lambda: 0.95
-  autoscale: false
 
-# At gamma 0.99 some seeds learn to sprint and fall.
 Walker2d-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
-  n_envs: 16
-  normalize: true
-  n_steps: 128
-  batch_size: 256
-  n_critic_updates: 5
-  gamma: 0.995
-  target_kl: lin_0.08
-  cg_max_steps: 10
-  cg_damping: 0.1
-  learning_rate: lin_1e-3
-  policy_kwargs: "dict(log_std_init=-0.5, activation_fn=nn.ReLU)"
-  gae_lambda: 0.95
-  autoscale: false
 
 HalfCheetah-v5:
   policy: MlpPolicy

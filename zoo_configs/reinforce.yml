@@ -11,11 +11,7 @@ CartPole-v1:
 
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 2e5
-  n_steps: 512
-  baseline: mean
-  learning_rate: lin_5e-3
-  autoscale: false
+  n_timesteps: !!float 1e5
 
 LunarLander-v3:
   policy: MlpPolicy

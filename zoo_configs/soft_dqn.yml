@@ -61,20 +61,7 @@ Acrobot-v1:
 
 MountainCar-v0:
   policy: MlpPolicy
-  n_timesteps: !!float 1.2e5
-  temperature: 0.01
-  prior: uniform
-  normalize: {norm_obs: true, norm_reward: false}
-  n_steps: 8
-  gamma: 0.99
-  batch_size: 128
-  train_freq: 16
-  gradient_steps: 8
-  target_update_interval: 500
-  learning_rate: lin_2e-3
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.02
-  autoscale: false
+  n_timesteps: !!float 1e5
 
 # One step's action changes the return by little. Munchausen's term widens those gaps tenfold.
 LunarLander-v3:

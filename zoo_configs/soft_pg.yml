@@ -43,15 +43,4 @@ LunarLander-v3:
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 1e6
-  n_envs: 8
-  normalize: true
-  n_steps: 64
-  gamma: 0.93
-  gae_lambda: 0.8
-  temperature: 0
-  learning_rate: lin_3e-3
-  n_critic_updates: 8
-  normalize_advantage: true
-  policy_kwargs: "dict(activation_fn=nn.ReLU)"
-  autoscale: false
+  n_timesteps: !!float 5e5
