@@ -89,9 +89,7 @@ def run(name, agent, variant, seed):
         env = VecNormalize(env, norm_obs_keys=["stock"] if name == "Warehouse" else None)
     cls = (MaskablePPO if hasattr(test, "action_masks") else PPO) if agent == "PPO" else getattr(sb3_softrl, agent)
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
-    scaled = agent == "SoftQL" and scale != 1  # Its τ is a number, in the reward's units.
-    arguments = {"temperature": scale * cls(policy, env).current_temperature} if scaled else {}
-    model = cls(policy, env, seed=seed, device="cpu", **arguments).learn(STEPS.get(agent, STEPS.get(name, 100_000)))
+    model = cls(policy, env, seed=seed, device="cpu").learn(STEPS.get(agent, STEPS.get(name, 100_000)))
 
     def act(one, observation):
         masks = {} if masks_of(one) is None else {"action_masks": masks_of(one)}

@@ -7,3 +7,4 @@ default:
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: !!float 2e4
+  temperature: 0.1

@@ -15,10 +15,10 @@ from sb3_softrl.agent.holding import with_holds
 from sb3_softrl.agent.outputs import ActorCriticOutputs
 from sb3_softrl.agent.priors import ModelPrior, PriorArgument
 from sb3_softrl.algorithms.kl_ppo import imitation_of
-from sb3_softrl.base.continuous import ContinuousAlgorithm
+from sb3_softrl.base.continuous import GAIN, KL, ContinuousAlgorithm
 from sb3_softrl.base.fitting import Fit
 from sb3_softrl.base.model import EnvArgument, given
-from sb3_softrl.common.arguments import flag, integer, is_auto, optional, or_auto
+from sb3_softrl.common.arguments import flag, integer, is_auto, optional
 from sb3_softrl.common.observations import in_shape_of, map_arrays
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
@@ -28,12 +28,8 @@ from sb3_softrl.objectives import adapt_temperature
 
 __all__ = ["SoftAC"]
 
-# With "auto", τ steers KL(π‖prior) to this many nats for each dimension of the action: in an env, and on a dataset.
-_KL, _OFFLINE_KL = 1.5, 0.5
-# It starts at the first of these shares of a large return, and stays between the other two.
-_FIRST_SHARE, _LEAST_SHARE, _MOST_SHARE = 1e-3, 1e-6, 1.0
-# The change in log τ per gradient step, when each dimension is off its target by a nat or more.
-_GAIN = 3e-3
+# With "auto" on a dataset, τ steers KL(π‖prior) to this many nats for each dimension of the action.
+_OFFLINE_KL = 0.5
 # With "auto", this share of the steps is at first random. It falls to 0 over this share of the budget, but over
 # no fewer and no more than these numbers of steps.
 _RANDOM_SHARE, _EXPLORING_SHARE, _FEWEST_EXPLORING, _MOST_EXPLORING = 0.5, 0.2, 2000, 20_000
@@ -66,7 +62,6 @@ class SoftAC(ContinuousAlgorithm):
     _rules = ContinuousAlgorithm._rules | {
         "n_steps": optional(integer(1)),
         "sde_sample_freq": integer(-1),
-        "temperature": or_auto(ContinuousAlgorithm._rules["temperature"]),
         "use_sde": flag,
         "use_sde_at_warmup": flag,
     }
@@ -142,11 +137,6 @@ class SoftAC(ContinuousAlgorithm):
             raise TypeError(f"policy must be a policy's name or a subclass of GaussianPolicy, got {type(policy)}")
         return GaussianAgent(policy, self.observation_space, self.action_space)
 
-    @property
-    def _step_bonus(self) -> float:
-        """A τ that follows the scale of the values must not set it."""
-        return 0.0 if is_auto(self.temperature) else self.current_temperature
-
     # Learning.
 
     def loss(self, now: ActorCriticOutputs, batch: ReplayBatch) -> th.Tensor:
@@ -164,8 +154,7 @@ class SoftAC(ContinuousAlgorithm):
         sums_rewards = is_auto(self.temperature) and not self._offline and replay.is_stock(buffer)
         n_steps, own_loss = self.n_steps or (_AUTO_STEPS if sums_rewards else 1), type(self).loss is not SoftAC.loss
         bounds = self._value_bounds or (-math.inf, math.inf)
-        if is_auto(self.temperature) and not self._adapted_temperature:
-            self._adapted_temperature = self._large_return() * (_MOST_SHARE / 100 if self._offline else _FIRST_SHARE)
+        self._start_temperature()
         with self._random.installed():
             for _ in range(gradient_steps):
                 data = self._read(replay.draw_rows(buffer, batch_size, self._random.train), n_steps)
@@ -214,18 +203,13 @@ class SoftAC(ContinuousAlgorithm):
         engine.step(loss, math.inf)
         return figures
 
-    def _large_return(self) -> float:
-        return self._agent.normalizer.rewards.returns(self.gamma, 0.0)[1]
-
     def _adapt_temperature(self, temperature: float, figures: SoftFigures) -> None:
         size = self._agent.family.size
         if self.target_entropy is not None:
             error = (self.target_entropy + figures.log_prob) / size
-            self._adapted_temperature = adapt_temperature(temperature, _GAIN * min(max(error, -1), 1))
+            self._adapted_temperature = adapt_temperature(temperature, GAIN * min(max(error, -1), 1))
         elif is_auto(self.temperature):
-            error, scale = figures.log_ratio / size - (_OFFLINE_KL if self._offline else _KL), self._large_return()
-            steered = temperature * math.exp(_GAIN * min(max(error, -1), 1))
-            self._adapted_temperature = min(max(steered, _LEAST_SHARE * scale), _MOST_SHARE * scale)
+            self._steer_to_kl(figures.log_ratio, _OFFLINE_KL if self._offline else KL)
 
     def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
         if self.prior is None:

@@ -11,9 +11,10 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_softrl.agent.mixture_agent import MixtureAgent
 from sb3_softrl.agent.mixture_policy import MixtureCnnPolicy, MixtureMultiInputPolicy, MixturePolicy
-from sb3_softrl.base.continuous import ContinuousAlgorithm
+from sb3_softrl.agent.particles import Particles
+from sb3_softrl.base.continuous import KL, ContinuousAlgorithm
 from sb3_softrl.base.model import EnvArgument, given
-from sb3_softrl.common.arguments import integer
+from sb3_softrl.common.arguments import integer, is_auto
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.estimators.importance import effective_sample_size
@@ -51,6 +52,7 @@ class SoftQL(ContinuousAlgorithm):
     ``n_steps > 1`` are errors.
 
     :param temperature: τ: the reward becomes ``r − τ·log π``. A number, a schedule or ``"lin_0.1"``.
+        ``"auto"`` is for return alone: τ keeps π at a fixed KL from the uniform policy, which is then the prior.
     :param n_particles: The actions drawn in each state, to estimate V and to act.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
@@ -100,7 +102,7 @@ class SoftQL(ContinuousAlgorithm):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
-        temperature: Schedulable = 0.1,
+        temperature: Schedulable = "auto",
         n_particles: int = 16,
         engine: str = "auto",
         autoscale: bool = True,
@@ -133,18 +135,23 @@ class SoftQL(ContinuousAlgorithm):
         """Take ``gradient_steps`` steps that move Q toward its soft targets, and the proposal toward π."""
         buffer = self._begin_update()
         gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
-        agent, rng, temperature, losses = self._agent, self._random.train, self.current_temperature, np.zeros(2)
+        self._start_temperature()
+        agent, rng, losses = self._agent, self._random.train, np.zeros(2)
         with self._random.installed():
             for _ in range(gradient_steps):
+                temperature = self.current_temperature
                 data = self._read(replay.draw_rows(buffer, batch_size, rng))
                 # y = r + γ·V(s'), with V = τ·log mean(exp(Q_target/τ)/q) over particles from the proposal q.
                 later = agent.draw(data.next_observations, self.n_particles, rng, target=True)
-                targets = (data.rewards + data.discounts * later.value(temperature)).astype(np.float32)
+                targets = (data.rewards + data.discounts * self._values(later)).astype(np.float32)
                 drawn = agent.draw(data.observations, self.n_particles, rng)
                 losses += self._fit(data, targets, drawn.actions, drawn.weights(temperature))
+                if is_auto(self.temperature):
+                    self._steer_to_kl(agent.family.size * math.log(2) - float(drawn.entropy(temperature).mean()), KL)
                 self._n_updates += 1
                 if self._n_updates % self.target_update_interval == 0:
                     self._engine.update_targets(self.tau)
+        self._inform_agent()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", losses[0] / gradient_steps)
         self.logger.record("train/proposal_loss", losses[1] / gradient_steps)
@@ -152,6 +159,11 @@ class SoftQL(ContinuousAlgorithm):
         self._last_entropy = float(drawn.entropy(temperature).mean())
         self.logger.record("train/entropy", self._last_entropy)
         self.logger.record("train/effective_sample_size", effective_sample_size(drawn.weights(temperature)).mean())
+
+    def _values(self, drawn: Particles) -> np.ndarray:
+        """With ``"auto"`` the integral is a mean, so that a longer episode earns no bonus."""
+        temperature, log_volume = self.current_temperature, self._agent.family.size * math.log(2)
+        return drawn.value(temperature) - temperature * log_volume * is_auto(self.temperature)
 
     def _fit(
         self, data: replay.Transitions, targets: np.ndarray, drawn: np.ndarray, weights: np.ndarray
@@ -195,5 +207,5 @@ class SoftQL(ContinuousAlgorithm):
         """
         agent, observations, _, batched = self._read_query(observation)
         drawn = agent.draw(observations, integer(1)("n_particles", n_particles), None)
-        values = drawn.value(self.current_temperature)
+        values = self._values(drawn)
         return values if batched else values[0]

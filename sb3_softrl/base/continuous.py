@@ -1,6 +1,7 @@
 """The base of the off-policy algorithms for Box actions. Their buffers hold actions in [−1, 1]ᵈ, as SB3's do."""
 
 import copy
+import math
 from abc import abstractmethod
 from typing import Any
 
@@ -11,13 +12,22 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 
 from sb3_softrl.base.replaying import ReplayingAlgorithm
 from sb3_softrl.base.symptoms import Exploration
+from sb3_softrl.common.arguments import is_auto, or_auto
 from sb3_softrl.common.mismatches import check_finite
 from sb3_softrl.common.observations import count_rows
 from sb3_softrl.common.randomness import preserved_globals
 
+#: With "auto", τ steers KL(π‖prior) to this many nats for each dimension of the action.
+KL = 1.5
+#: The change in log τ per gradient step, when each dimension is off its target by a nat or more.
+GAIN = 3e-3
+# As shares of a large return: where τ starts in an env and on a dataset, and the least and the most that it can be.
+_FIRST_SHARE, _FIRST_OFFLINE_SHARE, _LEAST_SHARE, _MOST_SHARE = 1e-3, 1e-2, 1e-6, 1.0
+
 
 class ContinuousAlgorithm(ReplayingAlgorithm):
     _action_spaces = (spaces.Box,)
+    _rules = ReplayingAlgorithm._rules | {"temperature": or_auto(ReplayingAlgorithm._rules["temperature"])}
 
     policy: Any
     action_space: spaces.Box
@@ -43,6 +53,24 @@ class ContinuousAlgorithm(ReplayingAlgorithm):
             shape = np.shape(copy.deepcopy(noise)())
         if np.prod(shape) not in (1, np.prod(self.action_space.shape)):
             raise ValueError(f"action_noise must have the actions' shape {self.action_space.shape}, got {shape}")
+
+    @property
+    def _step_bonus(self) -> float:
+        """A τ that follows the scale of the values must not set it."""
+        return 0.0 if is_auto(self.temperature) else self.current_temperature
+
+    def _large_return(self) -> float:
+        return self._agent.normalizer.rewards.returns(self.gamma, 0.0)[1]
+
+    def _start_temperature(self) -> None:
+        if is_auto(self.temperature) and not self._adapted_temperature:
+            self._adapted_temperature = self._large_return() * (_FIRST_OFFLINE_SHARE if self._offline else _FIRST_SHARE)
+
+    def _steer_to_kl(self, kl: float, target: float) -> None:
+        """``target`` is for each dimension of the action."""
+        error, scale = kl / self._agent.family.size - target, self._large_return()
+        steered = self.current_temperature * math.exp(GAIN * min(max(error, -1), 1))
+        self._adapted_temperature = min(max(steered, _LEAST_SHARE * scale), _MOST_SHARE * scale)
 
     def _exploration(self) -> Exploration | None:
         return None if self._last_entropy is None else Exploration(self.current_temperature * self._last_entropy, None)

@@ -114,8 +114,9 @@ def test_a_clipped_prior_counts_as_truncated():
     )
 
 
-def test_auto_trains_alike_in_any_unit_of_reward():
-    tiny, huge = (small("SoftAC", env_for("SoftAC", scale=scale)).learn(40) for scale in (2.0**-14, 2.0**14))
+@pytest.mark.parametrize("name", ["SoftAC", "SoftQL"])
+def test_auto_trains_alike_in_any_unit_of_reward(name):
+    tiny, huge = (small(name, env_for(name, scale=scale)).learn(40) for scale in (2.0**-14, 2.0**14))
     states = observations(tiny)
     assert_allclose(*(one.predict(states, deterministic=True)[0] for one in (tiny, huge)), atol=1e-3)
     assert huge.current_temperature == pytest.approx(2**28 * tiny.current_temperature, rel=1e-3)
