@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
@@ -123,14 +123,6 @@ class SoftAC(ContinuousAlgorithm):
         self.use_sde = use_sde
         if _init_setup_model:
             self._setup_model()
-
-    def _check_combinations(self) -> None:
-        super()._check_combinations()
-        if (self.n_steps or 1) > 1 and self.replay_buffer_class not in (None, ReplayBuffer, DictReplayBuffer):
-            raise ValueError(
-                f"n_steps={self.n_steps} reads consecutive steps from SB3's plain buffers, so it cannot be used with "
-                f"replay_buffer_class={self.replay_buffer_class}"
-            )
 
     def _build_agent(self, policy: Any) -> GaussianAgent:
         if not isinstance(policy, GaussianPolicy):

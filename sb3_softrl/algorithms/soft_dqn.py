@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
 
 from sb3_softrl.agent.distributions import by_part
@@ -16,6 +16,7 @@ from sb3_softrl.algorithms.kl_ppo import imitation_of
 from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.model import EnvArgument
 from sb3_softrl.base.offline_learning import scarcity, temperature_for
+from sb3_softrl.base.replaying import STOCK_BUFFERS
 from sb3_softrl.common.arguments import FRACTION, integer, is_auto, number, optional, or_auto
 from sb3_softrl.common.arrays import Array, astype, library, like, pick
 from sb3_softrl.common.schedules import Schedulable
@@ -48,7 +49,6 @@ _EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
 _MOST_LASTING, _SETTLING_SHARE = 0.3, 1 / 3
 # In `learn_offline`, weights decay as in AdamW: by this times the dataset's features per step, or at most by this.
 _DECAY, _MOST_DECAY = 700.0, 2.0
-_STOCK_BUFFERS = None, ReplayBuffer, DictReplayBuffer
 
 
 class SoftDQN(SoftOffPolicyAlgorithm):
@@ -141,7 +141,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     ) -> None:
         if target_entropy is not None and is_auto(temperature):
             temperature = self._first_temperature
-        if n_steps is None and replay_buffer_class not in _STOCK_BUFFERS:
+        if n_steps is None and replay_buffer_class not in STOCK_BUFFERS:
             n_steps = 1
         arguments, implied = dict(locals()), _WITH_AUTO if is_auto(temperature) else _WITH_A_NUMBER
         arguments |= {name: value for name, value in implied.items() if arguments[name] is None}
@@ -151,14 +151,6 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         self._implied_n_steps = None if n_steps else arguments["n_steps"]
         self._default_network = dict(_NETWORK_WITH_AUTO) if is_auto(temperature) else {}
         super().__init__(**self._keep_own(arguments))
-
-    def _check_combinations(self) -> None:
-        super()._check_combinations()
-        if self.n_steps > 1 and self.replay_buffer_class not in _STOCK_BUFFERS:
-            raise ValueError(
-                f"n_steps={self.n_steps} reads consecutive steps from SB3's plain buffers, so it cannot be used with "
-                f"replay_buffer_class={self.replay_buffer_class}"
-            )
 
     def _make_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
         is_plain = policy_class in (DQNPolicy, MultiInputPolicy) and "features_extractor_class" not in policy_kwargs

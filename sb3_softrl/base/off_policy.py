@@ -2,7 +2,7 @@
 
 from collections import deque
 from itertools import islice
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -35,8 +35,6 @@ from sb3_softrl.data.priorities import Priorities
 from sb3_softrl.data.replay import Transitions
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import checked
-
-SelfT = TypeVar("SelfT", bound="SoftOffPolicyAlgorithm")
 
 # The targets of several gradient steps are computed together, up to about this many numbers of input.
 _TARGET_BLOCK = 2**15

@@ -41,6 +41,8 @@ SelfT = TypeVar("SelfT", bound="ReplayingAlgorithm")
 
 # A record of steps holds about this many numbers of observations.
 _KEPT = 4096
+#: The values of ``replay_buffer_class`` that keep consecutive steps.
+STOCK_BUFFERS = None, ReplayBuffer, DictReplayBuffer
 
 
 class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
@@ -104,6 +106,11 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             pair = self.train_freq.frequency, "episode"
             raise ValueError(f"train_freq={pair} needs a single env, got {self.n_envs}; give it in steps")
+        if (self.n_steps or 1) > 1 and self.replay_buffer_class not in STOCK_BUFFERS:
+            raise ValueError(
+                f"n_steps={self.n_steps} reads consecutive steps from SB3's plain buffers, so it cannot be used with "
+                f"replay_buffer_class={self.replay_buffer_class}"
+            )
         if self.optimize_memory_usage and isinstance(self.observation_space, spaces.Dict):
             raise ValueError("optimize_memory_usage=True does not work with Dict observations")
         normalizer = self._vec_normalize_env
