@@ -46,6 +46,14 @@ def test_without_a_prior_a_state_is_worth_no_more_than_its_best_action():
     np.testing.assert_allclose(model.soft_value(states), expected, rtol=1e-4)
 
 
+def test_soft_qls_value_is_measured_against_the_uniform_policy():
+    model, grid = small("SoftQL").learn(32), np.linspace(-1.99, 1.99, 200)
+    state, temperature = observations(model)[0], model.current_temperature
+    q = model.q_values(state, np.stack(np.meshgrid(grid, grid), axis=2)).astype(float)
+    expected = q.max() + temperature * np.log(np.exp((q - q.max()) / temperature).mean())
+    assert model.soft_value(state, n_particles=2**15) == pytest.approx(expected, abs=0.3 * temperature)
+
+
 def test_a_number_brings_none_of_the_aids_and_a_given_aid_is_kept():
     def settings(**arguments):
         model = SoftDQN("MlpPolicy", Noise(), buffer_size=9, **arguments)

@@ -50,6 +50,20 @@ def test_the_barriers_policy_gradient_is_that_of_the_kl_from_uniform():
     np.testing.assert_allclose(found, th.autograd.grad(log_probs.mean(), logits)[0])
 
 
+@both
+def test_by_default_the_advantages_gain_the_barrier(name):
+    plain, barred = (
+        small(name, learning_rate=0.0, **{"kl_target" if name == "KLPPO" else "target_kl": kl}) for kl in (0.01, "auto")
+    )
+    for model in (plain, barred):
+        with th.no_grad():
+            model.policy.action_net.bias.copy_(th.tensor([1.0, 0, -1]))
+        model.learn(16)
+    buffer = plain.rollout_buffer
+    expected = buffer.advantages + 0.05 * buffer.advantages.std() * (np.exp(-buffer.log_probs) / 3 - 1)
+    np.testing.assert_allclose(barred.rollout_buffer.advantages, expected, atol=1e-4)
+
+
 def test_novelty_sums_the_moves_away_from_the_mean_within_an_episode():
     places, ends = np.array([0.0, 1, 3, -4]), np.array([False, False, True, True])
     features = np.stack([1e3 * places + 7, np.ones(4)], axis=1)[:, None]
