@@ -22,7 +22,7 @@ from benchmarks.units import score
 
 FIRST_SEED = 200  # The defaults were chosen on seeds below it.
 Q, ON_POLICY = ["SoftDQN", "DQN"], ["KLPPO", "TRPO", "PPO"]
-CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO"]
+CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO", "SoftAC", "SAC"]
 
 
 class Task(NamedTuple):
@@ -34,8 +34,8 @@ class Task(NamedTuple):
 
 
 TASKS = [
-    Task("CartPole-v1", CLASSES),
-    Task("Acrobot-v1", CLASSES),
+    Task("CartPole-v1", CLASSES[:-2]),
+    Task("Acrobot-v1", CLASSES[:-2]),
     Task("LunarLander-v3", [*Q, *ON_POLICY]),
     Task("MountainCar-v0", Q),
     Task("FrozenLake-v1", Q, episodes=1000),
@@ -49,6 +49,10 @@ TASKS = [
     Task("Pendulum-v1", ["SoftPG", "REINFORCE"], 500_000),
     Task("Taxi-v4", ON_POLICY, 500_000, 500),
     *(Task(f"{name}-v5", ON_POLICY, 1_000_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
+    Task("Pendulum-v1", ["SoftAC", "SAC"], 10_000, seeds=3),
+    Task("MountainCarContinuous-v0", ["SoftAC"], 50_000, 10, 3),
+    Task("LunarLanderContinuous-v3", ["SoftAC"], seeds=3),
+    *(Task(f"{name}-v5", ["SoftAC"], 100_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
 ]
 
 
@@ -80,7 +84,7 @@ def run(job):
     name, env, steps, seed, episodes = job
     warnings.simplefilter("ignore")
     th.set_num_threads(1)
-    cls = getattr(stable_baselines3 if name in ("DQN", "PPO") else sb3_softrl, name)
+    cls = getattr(stable_baselines3 if name in ("DQN", "PPO", "SAC") else sb3_softrl, name)
     model, start = cls("MlpPolicy", make(env), seed=seed, device="cpu"), time.process_time()
     model.learn(steps)
     seconds = time.process_time() - start

@@ -6,6 +6,7 @@
 import argparse
 import json
 import subprocess
+import time
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,7 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.defaults import cell
 from benchmarks.units import make, masks_of, random_action, score
-from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftDQN, load
+from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftAC, SoftDQN, load
 from sb3_softrl.envs import LearnedReward
 
 EPISODES = 20
@@ -59,7 +60,7 @@ class Offers(gym.Env):
 class Log(NamedTuple):
     env: Callable
     rule: Callable | float  # from the env and an observation to an action; or the return that an agent is trained to
-    random_share: float
+    random_share: float  # With Box actions, the deviation of the noise, as a share of the bound.
     episodes: int
     scored_episodes: int = EPISODES
 
@@ -75,6 +76,8 @@ OFFLINE = {
     "CartPole, rescaled": Log(partial(make, "CartPole-v1", 1e-4), lambda env, _: env.unwrapped.state[2] > 0, 0.3, 300),
     "Offers, good rule": Log(Offers, lambda _, seen: seen[:4].argmax(), 0.2, 2000, 5000),
     "Offers, poor rule": Log(Offers, lambda _, seen: seen[:2].argmax(), 0.5, 20_000, 5000),
+    "Hopper, half-trained": Log(partial(make, "Hopper-v5"), 1000, 0, 200, 10),
+    "Battery": Log(partial(make, "Battery"), lambda env, _: env.rule(), 0.4, 300, 100),
 }
 
 
@@ -83,10 +86,12 @@ def logs(folder, name):
     """All seeds learn from the same logs."""
     if not (path := folder / f"{name}.npz").exists():
         log = OFFLINE[name]
-        env, share = log.env(), log.random_share
+        env, share, rng = log.env(), log.random_share, np.random.default_rng(0)
 
         def noisy_rule(batch):
-            n = env.action_space.n
+            if isinstance(space := env.action_space, gym.spaces.Box):
+                return (log.rule(env, batch) + share * space.high * rng.normal()).clip(space.low, space.high)
+            n = space.n
             return [(1 - share) * (np.arange(n) == log.rule(env, batch[0])) + share / n]
 
         logger = noisy_rule if callable(log.rule) else agent(folder, env.spec.id, LOGGER_STEPS, log.rule)
@@ -112,35 +117,46 @@ def scored(name, model):
     return played(name, lambda env, x: model.predict(x, deterministic=True, action_masks=masks_of(env))[0][()])
 
 
-def by_peer(python, method, name, data, seed, folder):
+def by_peer(python, method, name, data, seed, folder, seconds=0):
     """The peer is sent observations through a pipe, so that it plays the same episodes of the same env."""
     path, script = folder / "for_peer.npz", Path(__file__).with_name("logs_peers.py")
     ends = np.zeros((2, len(data)), bool)
     ends[(~data.terminated).astype(int), np.cumsum(data.episode_lengths) - 1] = True
     arrays = {key: getattr(data, key) for key in ("observations", "next_observations", "actions", "rewards")}
-    np.savez(path, **arrays, terminals=ends[0], timeouts=ends[1], n_actions=data.action_space.n)
+    is_box = isinstance(space := data.action_space, gym.spaces.Box)
+    sizes = {"bounds": [space.low, space.high], "seconds": seconds} if is_box else {"n_actions": space.n}
+    np.savez(path, **arrays, terminals=ends[0], timeouts=ends[1], **sizes)
     command = [python, script, method, path, name, str(seed)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder) as peer:
 
         def act(env, observation):
             print(json.dumps(observation.tolist()), file=peer.stdin, flush=True)
-            action, masks = int(peer.stdout.readline()), masks_of(env)
+            action, masks = np.array(json.loads(peer.stdout.readline()), space.dtype)[()], masks_of(env)
             return action if masks is None else min(action, masks.sum() - 1)  # The largest order that fits.
 
         return played(name, act)
 
 
 def offline(options, name, seed):
-    data = partial(logs, options.folder, name)
-    model = cache(lambda: SoftDQN("MlpPolicy", data(), seed=seed, device="cpu").learn_offline(data()))
+    data, is_box = partial(logs, options.folder, name), isinstance(OFFLINE[name].env().action_space, gym.spaces.Box)
+
+    @cache
+    def fitted():
+        """The model, and its CPU seconds with those of imitating. With Box actions, a peer gets as many."""
+        model, start = (
+            (SoftAC if is_box else SoftDQN)("MlpPolicy", data(), seed=seed, device="cpu"),
+            time.process_time(),
+        )
+        return model.learn_offline(data()), time.process_time() - start
+
     rows = {
         "the logs": lambda: data().returns().mean(),
-        "imitate": lambda: scored(name, model().prior),
-        "SoftDQN.learn_offline": lambda: scored(name, model()),
+        "imitate": lambda: scored(name, fitted()[0].prior),
+        "learn_offline": lambda: scored(name, fitted()[0]),
     }
-    for method in ("BC", "CQL") if options.d3rlpy else ():
+    for method in () if not options.d3rlpy else ("IQL", "TD3+BC") if is_box else ("BC", "CQL"):
         rows[f"d3rlpy's {method}"] = lambda m=method: by_peer(
-            options.d3rlpy, f"d3rlpy {m}", name, data(), seed, options.folder
+            options.d3rlpy, f"d3rlpy {m}", name, data(), seed, options.folder, fitted()[1]
         )
     return rows
 

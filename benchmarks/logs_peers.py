@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import numpy as np
 
@@ -36,6 +37,26 @@ def by_d3rlpy(method, arrays, name, seed):
     return lambda observation: model.predict(observation[None])[0]
 
 
+def by_d3rlpy_in_a_box(method, arrays, name, seed):
+    """Its defaults, with the scaling of its own scripts for D4RL, for the given CPU seconds."""
+    import d3rlpy
+    from d3rlpy.preprocessing import MinMaxActionScaler, ReturnBasedRewardScaler, StandardObservationScaler
+
+    d3rlpy.seed(seed)
+    columns = (arrays[key] for key in ("observations", "actions", "rewards", "terminals", "timeouts"))
+    data = d3rlpy.dataset.MDPDataset(*columns, action_space=d3rlpy.ActionSpace.CONTINUOUS)
+    common = {"observation_scaler": StandardObservationScaler(), "action_scaler": MinMaxActionScaler(*arrays["bounds"])}
+    if method == "IQL":
+        model = d3rlpy.algos.IQLConfig(reward_scaler=ReturnBasedRewardScaler(multiplier=1000), **common).create()
+    else:
+        model = d3rlpy.algos.TD3PlusBCConfig(**common).create()
+    quiet, start = d3rlpy.logging.NoopAdapterFactory(), None
+    for _ in model.fitter(data, n_steps=10**7, n_steps_per_epoch=100, logger_adapter=quiet, show_progress=False):
+        start = start or time.process_time()  # Its set-up and first steps are free.
+        if time.process_time() - start > arrays["seconds"]:
+            return lambda observation: model.predict(observation[None])[0]
+
+
 def by_imitation(method, arrays, name, seed):
     import gymnasium as gym
     from imitation.algorithms import bc, sqil
@@ -65,9 +86,11 @@ def main():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Both libraries print as they train.
     (library, method), path, name, seed = sys.argv[1].split(), *sys.argv[2:]
-    act = {"d3rlpy": by_d3rlpy, "imitation": by_imitation}[library](method, dict(np.load(path)), name, int(seed))
+    arrays = dict(np.load(path))
+    learn = by_imitation if library == "imitation" else by_d3rlpy_in_a_box if "bounds" in arrays else by_d3rlpy
+    act = learn(method, arrays, name, int(seed))
     for line in sys.stdin:
-        print(int(act(np.array(json.loads(line), np.float32))), file=answers, flush=True)
+        print(act(np.array(json.loads(line), np.float32)).tolist(), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -8,23 +8,23 @@ import time
 from statistics import median
 from timeit import timeit
 
-from benchmarks.speed import ROWS, SB3_DQN, SB3_PPO
+from benchmarks.speed import ROWS, SB3_DQN, SB3_PPO, SB3_SAC
 from benchmarks.worker import Worker, build
 
-PEERS = {"KLPPO": SB3_PPO, "SoftDQN": SB3_DQN}
+PEERS = {"KLPPO": SB3_PPO, "SoftDQN": SB3_DQN, "SoftAC": SB3_SAC}
 PPO = ROWS["ppo"]._replace(steps=20_480)
 DQN = ROWS["dqn"]._replace(steps=20_000)
 
 
-def with_buffer(size, **changes):
-    return DQN._replace(arguments=DQN.arguments | {"buffer_size": size}, **changes)
+def with_buffer(size, row=DQN, **changes):
+    return row._replace(arguments=row.arguments | {"buffer_size": size}, **changes)
 
 
 CASES = {
-    "base": [PPO, with_buffer(20_000)],
+    "base": [PPO, with_buffer(20_000), with_buffer(5000, ROWS["sac"], steps=5000)],
     "10× steps": [PPO._replace(steps=204_800), with_buffer(20_000, steps=200_000)],
     "10× envs": [PPO._replace(extra={"n_envs": 10}), with_buffer(20_000, extra={"n_envs": 10})],
-    "10× steps and buffer": [with_buffer(200_000, steps=200_000)],
+    "10× steps and buffer": [with_buffer(200_000, steps=200_000), with_buffer(50_000, ROWS["sac"], steps=50_000)],
 }
 
 
@@ -94,7 +94,9 @@ def main():
     cases = sorted(((case, row) for case, rows in CASES.items() for row in rows), key=lambda pair: pair[1].ours)
     # A child inherits the peak of its parent, so these come before this process has loaded any library.
     # SB3's peak is taken from a short run, which can only lower it.
-    peaks = [(peak(row, "ours"), peak(row._replace(steps=4096), PEERS[row.ours])) for _, row in cases]
+    peaks = [
+        (peak(row, "ours"), peak(row._replace(steps=min(row.warm_up * 2, 4096)), PEERS[row.ours])) for _, row in cases
+    ]
     for (case, row), spent, (ours, theirs) in zip(cases, microseconds([row for _, row in cases]), peaks, strict=True):
         print(f"| {row.ours} | {case} | {spent:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
     print("\nSoftDQN at 256×256 runs at {:.0f} GFLOPS, and BLAS at {:.0f}.".format(*share_of_peak()))

@@ -34,8 +34,19 @@ LSTM_PPO["policy_kwargs"] = {"lstm_hidden_size": 64, "net_arch": [64]}
 CNN_PPO = PPO | {"n_steps": 128, "batch_size": 32, "n_epochs": 4, "policy_kwargs": {}}
 PRIORITIES = {"prioritized_replay": True, "batch_size": 64, "train_freq": 32, "gradient_steps": 16}
 PRIORITIES["target_update_interval"] = 500
+SAC = {
+    "learning_rate": 1e-3,
+    "learning_starts": 100,
+    "batch_size": 100,
+    "tau": 0.005,
+    "gradient_steps": 1,
+    "n_steps": 1,
+}
+SAC["policy_kwargs"] = {"net_arch": [64, 64]}
+WIDE_SAC = SAC | {"batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}
 # What only ours take, so that two commits do the same work whatever their defaults are.
 OWN = {"KLPPO": {"kl_target": 0.01}, "SoftPG": {"temperature": 0.01}, "SoftDQN": {"temperature": 0.3}}
+OWN |= {"SoftQL": {"temperature": 0.1}, "SoftAC": {"policy_delay": 1}}
 
 
 class Row(NamedTuple):
@@ -57,16 +68,16 @@ class Row(NamedTuple):
             return self._replace(arguments=self.arguments | {"prioritized_replay": False}).job("ours", seed)
         if side in ("ours", "commit"):
             cls = "softrl_awr.algorithm:AWR" if self.ours == "AWR" else f"sb3_softrl:{self.ours}"
-            return side, job | {
-                "cls": cls,
-                "arguments": self.arguments | OWN.get(self.ours, {}) | {"engine": self.engine},
-            }
+            arguments = self.arguments | OWN.get(self.ours, {}) | {"engine": self.engine}
+            if self.ours == "SoftAC":  # The peers have no LayerNorm.
+                arguments["policy_kwargs"] = arguments["policy_kwargs"] | {"layer_norm": False}
+            return side, job | {"cls": cls, "arguments": arguments}
         if ":" in side:
             return "sbx" if side.startswith("sbx") else "ours", job | {"cls": side}
         return "ours" if side == "bare" else side, job | {"what": side}
 
 
-SB3_PPO, SB3_DQN = "stable_baselines3:PPO", "stable_baselines3:DQN"
+SB3_PPO, SB3_DQN, SB3_SAC = (f"stable_baselines3:{name}" for name in ("PPO", "DQN", "SAC"))
 ROWS = {
     "ppo": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO, "sbx:PPO", "bare"]),
     "pendulum": Row("KLPPO", "Pendulum-v1, rescaled", PPO, 2048, 16_384, ["rltools", "bare"]),
@@ -96,9 +107,9 @@ ROWS = {
     ),
     "dqn": Row("SoftDQN", "CartPole-v1", DQN, 400, 10_000, [SB3_DQN, "sbx:DQN"]),
     "lander": Row("SoftDQN", "LunarLander-v3", WIDE_DQN, 200, 1000, [SB3_DQN, "sbx:DQN"], "256×256"),
-    "soft_ql": Row(
-        "SoftQL", "Pendulum-v1", {}, 150, 20_000, ["stable_baselines3:SAC"], "time to −200", {"what": "reach"}
-    ),
+    "sac": Row("SoftAC", "Pendulum-v1, rescaled", SAC, 200, 1000, ["rltools", SB3_SAC, "sbx:SAC"], "64×64"),
+    "wide_sac": Row("SoftAC", "Hopper-v5", WIDE_SAC, 120, 150, [SB3_SAC, "sbx:SAC"], "256×256"),
+    "soft_ql": Row("SoftQL", "Pendulum-v1", {}, 120, 200, [SB3_SAC], "each with its defaults"),
     "predict": Row("KLPPO", "CartPole-v1", {}, 200, 5000, [SB3_PPO], "`predict`", {"what": "predict"}),
     "callback": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO], "a callback", {"watched": True}),
     "normalize": Row("KLPPO", "CartPole-v1", PPO, 2048, 8192, [SB3_PPO], "`VecNormalize`", {"normalize": True}),
@@ -183,7 +194,7 @@ def main():
 
 
 def figure(rates):
-    return f"{median(rates):,.0f}" if median(rates) > 1 else f"{1 / median(rates):.0f} s"
+    return f"{median(rates):,.0f}"
 
 
 if __name__ == "__main__":

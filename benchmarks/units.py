@@ -22,9 +22,9 @@ import sb3_softrl
 from benchmarks.real_envs import ENVS
 
 ON_POLICY = ["KLPPO", "TRPO", "SoftPG", "REINFORCE"]
-CLASSIC = {"CartPole-v1": "SoftDQN", "Acrobot-v1": "SoftDQN", "Pendulum-v1": "SoftQL"}
-# A run has 100,000 steps, except for these. SoftQL's steps take many times as long, and SoftDQN settles late.
-STEPS = {"SoftQL": 5000, "SoftDQN": 100_000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000}
+CLASSIC = {"CartPole-v1": "SoftDQN", "Acrobot-v1": "SoftDQN", "Pendulum-v1": "SoftAC"}
+# A run has 100,000 steps, except for these. SoftAC's steps take many times as long, and SoftDQN settles late.
+STEPS = {"SoftAC": 10_000, "SoftDQN": 100_000, "CartPole-v1": 40_000, "Acrobot-v1": 60_000}
 
 
 class Rescaled(gym.ObservationWrapper, gym.RewardWrapper):
@@ -105,7 +105,7 @@ def run_job(job):
 
 def real_cells(name):
     space = ENVS[name].action_space
-    off_policy = {spaces.Discrete: ["SoftDQN"], spaces.Box: ["SoftQL"]}.get(type(space), [])
+    off_policy = {spaces.Discrete: ["SoftDQN"], spaces.Box: ["SoftAC"]}.get(type(space), [])
     raw = [(agent, "raw") for agent in ["random", "rule", *ON_POLICY, *off_policy, "PPO"]]
     return [*raw, ("KLPPO", "normalized")]
 

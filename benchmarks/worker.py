@@ -100,33 +100,22 @@ def predict(warm_up, steps, **job):
     return steps / (time.perf_counter() - start)
 
 
-def reach(warm_up, steps, **job):
-    """One over the seconds of `learn` until the policy's mode scores −200, on 10 episodes tried every 500 steps."""
-    build(**job).learn(warm_up)
-    model, env, spent = build(**job), make_env(job["env_id"]), 0.0
-    while model.num_timesteps < steps:
+def rltools(env_id, arguments, warm_up, steps, seed, **_):
+    """The default update of PPO or SAC in C++, compiled for this CPU and linked with MKL."""
+    module, per_call = (_rltools_sac(env_id), 1) if "tau" in arguments else (_rltools_ppo(env_id), 2048)
+    state = module.State(seed)
+    for count in (warm_up // per_call, steps // per_call):
         start = time.perf_counter()
-        model.learn(500, reset_num_timesteps=False)
-        spent += time.perf_counter() - start
-        total = 0.0
-        for episode in range(10):
-            observation, over = env.reset(seed=episode)[0], False
-            while not over and total > -2000:
-                observation, reward, *ends, _ = env.step(model.predict(observation, deterministic=True)[0])
-                total, over = total + reward, any(ends)
-        if total > -2000:
-            return 1 / spent
-    return 0.0
+        for _ in range(count):
+            state.step()
+    return count * per_call / (time.perf_counter() - start)
 
 
-def rltools(env_id, steps, seed, **_):
-    """PPO's default update in C++, compiled for this CPU and linked with MKL."""
-    state = _rltools_ppo(env_id).State(seed)
-    state.step()
-    start = time.perf_counter()
-    for _ in range(steps // 2048):
-        state.step()
-    return steps // 2048 * 2048 / (time.perf_counter() - start)
+@cache
+def _rltools_sac(env_id):
+    return pkgutil.resolve_name("rltools:SAC")(
+        lambda: make_env(env_id), enable_evaluation=False, EPISODE_STEP_LIMIT=200
+    )
 
 
 @cache

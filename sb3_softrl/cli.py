@@ -94,7 +94,9 @@ def _train(**options: Any) -> int:
     options.setdefault("progress", True)
     try:
         if "resume" in options:
-            if fixed := sorted(set(options) - {"resume", "device", "num_threads", "progress", "gym_packages", "safe"}):
+            if fixed := sorted(
+                set(options) - {"resume", "n_timesteps", "device", "num_threads", "progress", "gym_packages", "safe"}
+            ):
                 flag = "--" + fixed[0].replace("_", "-")
                 raise ExperimentError(f"--resume keeps the run's settings, so it takes no {flag}; -i starts a new run")
             run = experiments.resume(options.pop("resume"), **options)
@@ -109,6 +111,10 @@ def _train(**options: Any) -> int:
 
         _logger.info("Training %s. To go on: %s", stop, resume_command(stop.run))
         return 128 + stop.signal_number
+    from sb3_softrl.experiments.runs.verdict import verdict
+
+    for line in verdict(run).splitlines():
+        _logger.info("%s", line)
     _print_path(run.path)
     return 0
 
@@ -120,7 +126,7 @@ def _evaluate(as_json: bool = False, **options: Any) -> int:
         raise ExperimentError(f"--{stray[0]} is for an estimate from --data")
     with redirect_stdout(sys.stderr):  # what an env prints must not end up in the JSON
         result = experiments.evaluate(**options)
-    print(json.dumps(result.to_dict()) if as_json else printable(result))
+    print(json.dumps(result.to_dict()) if as_json else result)
     return 0
 
 
@@ -237,7 +243,7 @@ def _add_train_options(add: Callable[..., Any]) -> None:
     add("--algo", help="a name from `softrl list`")
     add("--env", help="a Gymnasium id")
     _add_data_options(add, "imitate, or learn offline from,")
-    add("--resume", metavar="RUN", help="train an unfinished run to its original budget")
+    add("--resume", metavar="RUN", help="train an unfinished run to its budget, or a finished one for -n more steps")
     _add_run_options(add, device="auto", eval_freq=25000)
     add("-i", "--trained-agent", metavar="ZIP", help="start a new run from this model's weights")
     add("-tb", "--tensorboard-log", metavar="DIR", help="also log to TensorBoard")

@@ -108,6 +108,12 @@ class Draws(NamedTuple):
     noise: np.ndarray  # standard normal, (n, d)
     prior: BoxDensity
 
+    def rows(self, index: slice) -> "Draws":
+        prior = self.prior
+        if prior.gain is not None:
+            prior = BoxDensity(prior.offset[index], prior.gain[index], prior.shift[index], prior.squashed)
+        return Draws(select_rows(self.observations, index), self.noise[index], prior)
+
 
 class SoftSteps(NamedTuple):
     """Replayed steps for soft actor-critic."""
@@ -118,6 +124,8 @@ class SoftSteps(NamedTuple):
     rewards: np.ndarray
     discounts: np.ndarray
     weights: np.ndarray  # each row's share of the loss
+    trains_actor: bool = True
+    lowest_critic: bool = True  # Otherwise Q is the critics' mean.
 
 
 class SoftFigures(NamedTuple):

@@ -187,6 +187,9 @@ class Gaussian(Family):
         self._bounds = self.low[None], self.high[None]  # NumPy is quickest where the shapes are equal.
         # Halved first, since bounds near the largest float would overflow.
         self.centre, self.radius = self.high / 2 + self.low / 2, self.high / 2 - self.low / 2
+        #: Whether actions are rounded. Each whole number then has an interval of 1, and the bounds do too.
+        self.whole = space.dtype.kind != "f"
+        self.radius += 0.5 * self.whole
 
     def split(self, params: Array) -> tuple[Array, Array]:
         """The mean and the log standard deviation."""
@@ -229,6 +232,7 @@ class Gaussian(Family):
         return (actions - like(actions, self.centre)) / like(actions, np.where(self.radius > 0, self.radius, 1))
 
     def _clipped(self, actions: Array) -> Array:
+        actions = actions.round() if self.whole else actions
         if is_numpy(actions):
             inside = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
         else:
@@ -252,6 +256,11 @@ class Gaussian(Family):
         Clipping puts probability on the bounds themselves, and so does tanh once it is rounded. So a thin edge of the
         box counts as a point with a probability, and only the inside has a density. Ratios of policies are then right.
         """
+        if self.whole:
+            low, high = self._intervals(params, actions)
+            low, high = np.minimum(low, -high), np.minimum(high, -low)  # The lower tail is the precise one.
+            upper = scipy.special.log_ndtr(high)
+            return (upper + np.log(-np.expm1(scipy.special.log_ndtr(low) - upper))).sum(axis=1)
         draws, side, radius = self._undone(actions)
         terms, edge = self._log_densities(params.astype(np.float64), draws), side != 0
         if self.squashed:
@@ -265,11 +274,24 @@ class Gaussian(Family):
         So the mean gradient of their ``log_prob`` is that of :meth:`played_log_prob`.
         """
         (mean, log_std), (draws, side, _) = self.split(params.astype(np.float64)), self._undone(actions)
+        if self.whole:
+            noise = scipy.stats.truncnorm.ppf(rng.random(mean.shape), *self._intervals(params, actions))
+            return (mean + np.exp(log_std) * noise).astype(np.float32)
         edge, fixed = side != 0, self.radius == 0
         tail = self._log_tails(params, draws, side) - rng.exponential(size=edge.sum())
         draws[edge] = mean[edge] - side[edge] * np.exp(log_std[edge]) * scipy.special.ndtri_exp(tail)
         draws[:, fixed] = (mean + np.exp(log_std) * rng.standard_normal(mean.shape))[:, fixed]
         return draws.astype(np.float32)
+
+    def _intervals(self, params: np.ndarray, actions: np.ndarray) -> list[np.ndarray]:
+        """The lowest and the highest standard noise that gives each whole number."""
+        (mean, log_std), played = self.split(params.astype(np.float64)), actions.reshape(len(actions), -1)
+        ends = []
+        for side, bound in ((-1, self.low), (1, self.high)):
+            draws = np.where(played == bound, self.centre, played + side / 2)
+            draws = np.arctanh(self.unit(draws)) if self.squashed else draws
+            ends.append(np.where(played == bound, side * np.inf, (draws - mean) * np.exp(-log_std)))
+        return ends
 
     def _log_tails(self, params: np.ndarray, draws: np.ndarray, side: np.ndarray) -> np.ndarray:
         mean, log_std = self.split(params.astype(np.float64))

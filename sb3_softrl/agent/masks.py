@@ -10,6 +10,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 # The key under which an env reports the mask of the state at which a time limit cut its episode.
 FINAL_MASK = "final_action_mask"
+# The key under which a Dict observation holds its own mask, as in PettingZoo.
+MASK = "action_mask"
 
 
 def layers_of(env: VecEnv) -> list[Any]:
@@ -60,6 +62,34 @@ def read_masks(
     if not may_be_empty:
         require_a_choice(array, parts, f"{name} allows no action")
     return array
+
+
+def has_mask(space: Any) -> bool:
+    return isinstance(space, gym.spaces.Dict) and MASK in space.spaces
+
+
+def observed_masks(observations: Any, parts: Sequence[slice]) -> Any:
+    """Those in a batch of arrays or tensors, if any. VecNormalize keeps a flag's sign, and frames stack last."""
+    if not (parts and isinstance(observations, dict) and MASK in observations):
+        return None
+    flags, width = observations[MASK].reshape(observations[MASK].shape[0], -1), parts[-1].stop
+    if flags.shape[1] % width:
+        raise ValueError(f"observation[{MASK!r}] must have {width} flags, one for each choice, got {flags.shape[1]}")
+    return flags[:, -width:] > 0
+
+
+def with_observed(
+    masks: np.ndarray | None, observations: Any, parts: Sequence[slice], idle: Any = None
+) -> np.ndarray | None:
+    """What both ``masks`` and the observations' own allow. ``idle`` marks the rows whose action is ignored."""
+    if (observed := observed_masks(observations, parts)) is None:
+        return masks
+    if idle is not None:
+        observed[idle] = True
+    require_a_choice(
+        both := observed if masks is None else observed & masks, parts, f"observation[{MASK!r}] allows no action"
+    )
+    return both
 
 
 def require_a_choice(masks: np.ndarray, parts: Sequence[slice], complaint: str) -> None:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch as th
 
 from sb3_softrl.common.arrays import Array, library, like, log_softmax, softplus
 
@@ -65,3 +66,18 @@ class LogisticMixture:
         top = xp.amax(terms, axis=1).clip(min=0)
         top = top if xp is np else top.detach()
         return uniform + top + xp.log(xp.exp((terms - top[:, None]).clip(min=-30)).sum(axis=1) + xp.exp(-top))
+
+    # What training needs, on arrays. The fast engine has the same two in kernels.
+
+    @classmethod
+    def propose(cls, params: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The samples at these points, and their log-densities."""
+        actions = (mixture := cls(params)).transform(points)
+        return actions, mixture.log_prob(actions).astype(np.float64)
+
+    @classmethod
+    def cross_entropy(cls, params: np.ndarray, actions: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """``−Σ weights·log_prob(actions)``, and its gradient in the params."""
+        leaf = th.tensor(params, requires_grad=True)
+        loss = -(th.from_numpy(weights) * cls(leaf).log_prob(th.from_numpy(actions))).sum()
+        return loss.item(), th.autograd.grad(loss, leaf)[0].numpy()

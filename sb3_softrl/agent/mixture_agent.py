@@ -30,11 +30,11 @@ class MixtureAgent(CriticAgent):
         self._bounds = output_bounds(policy.n_components, policy.action_dim)
         self._slope: nn.Module | None = None
 
-    def proposal(self, outputs: Array) -> tuple[LogisticMixture, Array]:
-        """From that network's outputs: the mixture, and by how much they overshoot its bounds."""
+    def proposal(self, outputs: Array) -> tuple[Array, Array]:
+        """From that network's outputs: the mixture's params, and by how much they overshoot their bounds."""
         outputs = outputs.reshape(-1, *self._bounds[0].shape)
         params = outputs.clip(*(like(outputs, bound) for bound in self._bounds))
-        return LogisticMixture(params), outputs - params
+        return params, outputs - params
 
     def params(self, observations: Observations, masks: Array | None) -> NoReturn:
         raise TypeError("SoftQL's policy has no closed form; use predict(), q_values() and soft_value()")
@@ -54,9 +54,10 @@ class MixtureAgent(CriticAgent):
         """
         points, shape = spread_points(count, 1 + self.family.size), (count_rows(observations), 1, 1 + self.family.size)
         points = points + (np.zeros(shape) if rng is None else rng.random(shape))
-        proposal, _ = self.proposal(as_numpy(self.outputs("proposal", observations)))
-        actions = proposal.transform((points - np.floor(points)).astype(np.float32))
-        log_volumes = -math.log(count) - proposal.log_prob(actions).astype(np.float64)
+        params, _ = self.proposal(as_numpy(self.outputs("proposal", observations)))
+        mixture = LogisticMixture if self.engine is None else self.engine.mixture
+        actions, log_probs = mixture.propose(params, (points - np.floor(points)).astype(np.float32))
+        log_volumes = -math.log(count) - log_probs
         return Particles(actions, self.q_values(observations, actions, target).astype(np.float64), log_volumes)
 
     def sample(self, observations: Observations, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
@@ -77,7 +78,7 @@ class MixtureAgent(CriticAgent):
         critic, (outputs,) = self.policy.critic, self.run(["proposal"], inputs)
         points = like(outputs, spread_points(_MODE_STARTS, 1 + self.family.size).astype(np.float32))
         starts, steps = (
-            self.proposal(outputs)[0].transform(points.expand(outputs.shape[0], -1, -1)),
+            LogisticMixture(self.proposal(outputs)[0]).transform(points.expand(outputs.shape[0], -1, -1)),
             like(outputs, _MODE_STEPS),
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_softrl.agent.batches import Draws
+from sb3_softrl.agent.batches import Draws, SoftSteps
 from sb3_softrl.agent.distributions import FORBIDDEN, HALF_LOG_2PI
 from sb3_softrl.agent.gaussian_policy import params_from
 from sb3_softrl.agent.networks import TARGET
@@ -152,10 +152,15 @@ class ActorCriticOutputs(_Outputs):
     log_ratios: th.Tensor
     """Their log(π/prior), (n,)."""
 
-    def __init__(self, agent: Any, here: Draws, there: Draws, actions: th.Tensor, temperature: float) -> None:
-        super().__init__(agent, agent.engine.forward, (here.observations, there.observations), actions)
-        self._there, self._temperature = there, temperature
-        self.actions, self.log_probs, self.log_ratios = self._draw(here)
+    def __init__(self, agent: Any, steps: SoftSteps, actions: th.Tensor, temperature: float) -> None:
+        super().__init__(agent, agent.engine.forward, (steps.here.observations, steps.there.observations), actions)
+        self._there, self._temperature, self._combine = (
+            steps.there,
+            temperature,
+            th.amin if steps.lowest_critic else th.mean,
+        )
+        with th.set_grad_enabled(steps.trains_actor):
+            self.actions, self.log_probs, self.log_ratios = self._draw(steps.here)
 
     def _encoded_actions(self) -> th.Tensor:
         return self._actions
@@ -175,9 +180,9 @@ class ActorCriticOutputs(_Outputs):
 
     @cached_property
     def values(self) -> th.Tensor:
-        """``Q − τ·log(π/prior)`` of the new actions, by the lowest critic, (n,). It trains only the actor."""
+        """``Q − τ·log(π/prior)`` of the new actions, (n,). It trains only the actor."""
         q = self._forward(self._agent.critics, self._states[0], self.actions, frozen=True)
-        return th.cat(q, dim=1).amin(dim=1) - self._temperature * self.log_ratios
+        return self._combine(th.cat(q, dim=1), dim=1) - self._temperature * self.log_ratios
 
     @cached_property
     @th.no_grad()
@@ -185,4 +190,4 @@ class ActorCriticOutputs(_Outputs):
         """The same in the next states, by the target critics, and with no gradient."""
         actions, _, log_ratios = self._draw(self._there)
         q = self._forward([name + TARGET for name in self._agent.critics], self._states[1], actions)
-        return th.cat(q, dim=1).amin(dim=1) - self._temperature * log_ratios
+        return self._combine(th.cat(q, dim=1), dim=1) - self._temperature * log_ratios

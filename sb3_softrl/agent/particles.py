@@ -27,9 +27,8 @@ class Particles(NamedTuple):
         """``exp(Q/τ)/q``, normalised in each state, (B, n)."""
         return soft_policy(self.q_values, temperature, self.log_volumes)
 
-    def entropy(self, temperature: float) -> np.ndarray:
+    def entropy(self, weights: np.ndarray) -> np.ndarray:
         """``−∫ π·log π da``, (B,). At a particle, π is its weight over its volume."""
-        weights = self.weights(temperature)
         return (weights * self.log_volumes - scipy.special.xlogy(weights, weights)).sum(axis=1)
 
     def check(self) -> None:

@@ -44,6 +44,7 @@ class KLPPO(TrustRegionAlgorithm):
         explore: it seeks new states until rewards differ, and keeps trying discrete actions that are seldom good.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -102,6 +103,7 @@ class KLPPO(TrustRegionAlgorithm):
         kl_target: Schedulable | None = "auto",
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:

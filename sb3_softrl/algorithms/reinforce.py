@@ -42,6 +42,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
     :param max_episode_steps: A longer episode stops the run with an error, before it can use up the memory.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -97,6 +98,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         max_episode_steps: int = 30_000,
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
@@ -177,6 +179,7 @@ class REINFORCE(SoftOnPolicyAlgorithm):
         if not np.all(self._last_episode_starts):
             with checked_statistics(self._vec_normalize_env):
                 self._last_obs = map_arrays(np.array, env.reset())
+            self._prices.forget_running()
             self._last_episode_starts = np.ones(env.num_envs, dtype=bool)
             check_finite("observation", self._last_obs)
         unfinished = {index: [0] for index in range(env.num_envs)}

@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), with a prior."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from sb3_softrl.base.continuous import GAIN, KL, ContinuousAlgorithm
 from sb3_softrl.base.fitting import Fit
 from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.common.arguments import flag, integer, is_auto, optional
-from sb3_softrl.common.observations import in_shape_of, map_arrays
+from sb3_softrl.common.observations import arrays_of, in_shape_of, map_arrays, select_rows
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.datasets.dataset import Dataset
@@ -30,10 +31,12 @@ __all__ = ["SoftAC"]
 
 # With "auto" on a dataset, τ steers KL(π‖prior) to this many nats for each dimension of the action.
 _OFFLINE_KL = 0.5
-# With "auto", this share of the steps is at first random. It falls to 0 over this share of the budget, but over
-# no fewer and no more than these numbers of steps.
-_RANDOM_SHARE, _EXPLORING_SHARE, _FEWEST_EXPLORING, _MOST_EXPLORING = 0.5, 0.2, 2000, 20_000
+# With "auto", this share of the steps is random until the rewards tell of the state, or for half of the budget. The
+# share then falls to 0 over the second number of steps. The rewards are looked at once in the third.
+_RANDOM_SHARE, _FADING_STEPS, _LOOKING_INTERVAL = 0.5, 2000, 500
 _AUTO_STEPS, _LONGEST_CALL = 3, 50
+# One read from the buffer has at most about this many numbers of observations.
+_BLOCK = 2**15
 _ANY = np.zeros((1, 1))
 
 
@@ -46,10 +49,12 @@ class SoftAC(ContinuousAlgorithm):
     :param n_steps: The rewards that a target sums. By default it is 3 with ``"auto"`` in an env, and otherwise 1.
     :param ent_coef: SAC's name for ``temperature``.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that actions in [−1, 1]ᵈ have this entropy, in nats.
+    :param policy_delay: The actor and τ learn in one of this many gradient steps.
     :param use_sde: Keep the Gaussian's noise for ``sde_sample_freq`` steps, or else from one update to the next.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
         ``"auto"`` is for return alone: τ keeps π at a fixed KL from the prior, and a missing prior is the uniform one.
     :param prior: ``None`` for plain entropy, ``"uniform"`` or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -61,6 +66,7 @@ class SoftAC(ContinuousAlgorithm):
     }
     _rules = ContinuousAlgorithm._rules | {
         "n_steps": optional(integer(1)),
+        "policy_delay": integer(1),
         "sde_sample_freq": integer(-1),
         "use_sde": flag,
         "use_sde_at_warmup": flag,
@@ -70,8 +76,10 @@ class SoftAC(ContinuousAlgorithm):
 
     policy: GaussianPolicy
     _agent: GaussianAgent
+    policy_delay: int
     # For each env: the steps for which it still holds a random action, and that action; or nothing.
     _holds: list[list[Any]] = []  # noqa: RUF012
+    _signal_step: int | None = None
     # With use_sde: the noise in use, and for how many steps it has been.
     _noise: np.ndarray | None = None
     _noise_age = 0
@@ -82,12 +90,12 @@ class SoftAC(ContinuousAlgorithm):
         env: EnvArgument,
         learning_rate: Schedulable | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 500,
-        batch_size: int = 128,
+        learning_starts: int = 1000,
+        batch_size: int = 64,
         tau: float = 0.01,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int = 2,
+        gradient_steps: int = 4,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
@@ -107,8 +115,10 @@ class SoftAC(ContinuousAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        policy_delay: int = 2,
         temperature: Schedulable = "auto",
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
@@ -140,43 +150,62 @@ class SoftAC(ContinuousAlgorithm):
         return (now.q - batch.targets[:, None]).square().mean(dim=1) - now.values
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Take ``gradient_steps`` steps on the loss, and adapt τ after each."""
+        """Take ``gradient_steps`` steps on the loss, and adapt τ after each that trains the actor."""
         buffer, engine = self._begin_update(whole=self._offline), self._engine
         gradient_steps, batch_size = integer(1)("gradient_steps", gradient_steps), integer(1)("batch_size", batch_size)
-        sums_rewards = is_auto(self.temperature) and not self._offline and replay.is_stock(buffer)
-        n_steps, own_loss = self.n_steps or (_AUTO_STEPS if sums_rewards else 1), type(self).loss is not SoftAC.loss
-        bounds = self._value_bounds or (-math.inf, math.inf)
+        bounds, own_loss, shown = self._value_bounds or (-math.inf, math.inf), type(self).loss is not SoftAC.loss, None
         self._start_temperature()
         with self._random.installed():
-            for _ in range(gradient_steps):
-                data = self._read(replay.draw_rows(buffer, batch_size, self._random.train), n_steps)
-                steps, temperature = self._with_draws(replay.summed(data)), self.current_temperature
+            for steps, info in self._batches(buffer, gradient_steps, batch_size):
+                temperature = self.current_temperature
                 quick = None if own_loss else engine.soft_step(steps, temperature, bounds)
-                figures = quick or self._descend(steps, data.info, temperature, bounds)
-                self._adapt_temperature(temperature, figures)
+                figures = quick or self._descend(steps, info, temperature, bounds)
+                if steps.trains_actor:
+                    self._adapt_temperature(temperature, shown := figures)
                 self._n_updates += 1
                 if self._n_updates % self.target_update_interval == 0:
                     engine.update_targets(self.tau)
-        self._last_entropy, record = -figures.log_ratio, self.logger.record
+        record = self.logger.record
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         record("train/critic_loss", figures.critic_loss)
-        record("train/actor_loss", figures.actor_loss)
         record("train/temperature", temperature)
-        record("train/entropy", -figures.log_prob)
-        if self.prior is not None:
-            record("train/prior_kl", figures.log_ratio)
+        if shown is not None:
+            self._last_entropy = -shown.log_ratio
+            record("train/actor_loss", shown.actor_loss)
+            record("train/entropy", -shown.log_prob)
+            if self.prior is not None:
+                record("train/prior_kl", shown.log_ratio)
 
-    def _with_draws(self, data: replay.Transitions) -> SoftSteps:
-        agent, size = self._agent, len(data.rewards)
-        noise = self._random.train.standard_normal((2, size, agent.family.size), np.float32)
-        here, there = (
-            Draws(states, own, agent.prior.box_density(agent.family, agent.for_prior(states)))
-            for states, own in zip((data.observations, data.next_observations), noise, strict=True)
-        )
-        weights = (
-            np.full(size, 1 / size, np.float32) if data.weights is None else data.weights / max(data.weights.sum(), 1)
-        )
-        return SoftSteps(here, there, data.actions, data.rewards, data.discounts, weights)
+    def _batches(
+        self, buffer: ReplayBuffer, count: int, size: int
+    ) -> Iterator[tuple[SoftSteps, dict[str, np.ndarray]]]:
+        """Reading takes as long as a small gradient step, so one read serves several."""
+        agent, rng, is_stock = self._agent, self._random.train, replay.is_stock(buffer)
+        if (self.n_steps or 1) > 1 and not is_stock:
+            raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
+        for_return = is_auto(self.temperature) and not self._offline
+        # Where episodes terminate, the lower critic guards against a fall, and longer sums carry the news of one back.
+        # Elsewhere both only slow learning down.
+        cautious = not for_return or agent.normalizer.rewards.ending_share > 0
+        n_steps = self.n_steps or (_AUTO_STEPS if for_return and cautious and is_stock else 1)
+        width = sum(array[0, 0].size for array in arrays_of(buffer.observations)) if count > 1 and is_stock else _BLOCK
+        block = max(1, _BLOCK // (size * width))
+        for first in range(0, count, block):
+            n_rows = min(block, count - first) * size
+            data = replay.summed(self._read(replay.draw_rows(buffer, n_rows, rng), n_steps))
+            noise = rng.standard_normal((2, n_rows, agent.family.size), np.float32)
+            here, there = (
+                Draws(states, own, agent.prior.box_density(agent.family, agent.for_prior(states)))
+                for states, own in zip((data.observations, data.next_observations), noise, strict=True)
+            )
+            even = np.full(size, 1 / size, np.float32)
+            for rows in (slice(start, start + size) for start in range(0, n_rows, size)):
+                weights = even if data.weights is None else data.weights[rows] / max(data.weights[rows].sum(), 1)
+                fields = here.rows(rows), there.rows(rows), data.actions[rows], data.rewards[rows], data.discounts[rows]
+                yield (
+                    SoftSteps(*fields, weights, self._n_updates % self.policy_delay == 0, cautious),
+                    select_rows(data.info, rows),
+                )
 
     def _descend(
         self, steps: SoftSteps, info: dict[str, np.ndarray], temperature: float, bounds: tuple[float, float]
@@ -184,7 +213,7 @@ class SoftAC(ContinuousAlgorithm):
         """One step through :meth:`loss`. The fast engine's ``soft_step`` is the same in closed form."""
         engine, weights = self._engine, self._engine.tensor(steps.weights)
         actions, rewards, discounts = map(engine.tensor, (steps.actions, steps.rewards, steps.discounts))
-        now = ActorCriticOutputs(self._agent, steps.here, steps.there, actions, temperature)
+        now = ActorCriticOutputs(self._agent, steps, actions, temperature)
         targets = rewards + discounts * now.next_values.clamp(*bounds)
         here, there = (engine.shown(in_shape_of(self.observation_space, one.observations)) for one in steps[:2])
         batch = ReplayBatch(here, actions, rewards, discounts, there, targets, info=map_arrays(engine.tensor, info))
@@ -214,6 +243,11 @@ class SoftAC(ContinuousAlgorithm):
 
     # Acting.
 
+    def _on_step(self) -> None:
+        for env in self._collector.ended if self._holds and self._collector else ():
+            self._holds[env] = []
+        super()._on_step()
+
     def _choose(self, n_envs: int, warming_up: bool) -> np.ndarray:
         """Single random actions cancel out, so with ``"auto"`` each is held for a while. A prior explores by itself."""
         agent, rng, guided = self._agent, self._random.train, isinstance(self._agent.prior, ModelPrior)
@@ -226,13 +260,26 @@ class SoftAC(ContinuousAlgorithm):
         else:
             mean, log_std = agent.family.split(agent.params(self._last_obs, None))
             actions = np.tanh(mean + np.exp(log_std) * self._next_noise(mean.shape))
-        span = min(max(_EXPLORING_SHARE * self._total_timesteps, _FEWEST_EXPLORING), _MOST_EXPLORING)
-        share = 1.0 if warming_up else _RANDOM_SHARE * (1 - (self.num_timesteps + self._earlier_steps) / span)
-        if guided or share <= 0 or not is_auto(self.temperature):
+        if guided or not is_auto(self.temperature):
+            return actions
+        steps = self.num_timesteps + self._earlier_steps
+        if self._signal_step is None and not warming_up and steps % _LOOKING_INTERVAL < n_envs and self._has_signal():
+            self._signal_step = steps
+        since = steps - (self._signal_step or max(self._total_timesteps / 2, self.learning_starts))
+        if (share := 1.0 if warming_up else _RANDOM_SHARE * min(1 - since / _FADING_STEPS, 1)) <= 0:
             return actions
         if len(self._holds) != n_envs:
             self._holds = [[] for _ in range(n_envs)]
         return with_holds(self._holds, actions, share, agent, _ANY, rng)
+
+    def _has_signal(self) -> bool:
+        """Whether an episode has terminated, or the latest rewards are more than a constant and a cost of acting."""
+        if not self.replay_buffer.size():
+            return False
+        steps = self._read(replay.newest_rows(self.replay_buffer, 2 * _LOOKING_INTERVAL), gamma=1.0)
+        efforts = np.column_stack([np.ones(len(steps.actions)), np.abs(steps.actions), steps.actions**2])
+        errors = steps.rewards - efforts @ np.linalg.lstsq(efforts, steps.rewards, rcond=None)[0]
+        return bool(not steps.discounts.all() or np.abs(errors).max() > 1e-3 * np.abs(steps.rewards).max())
 
     def _next_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         if not self.use_sde:

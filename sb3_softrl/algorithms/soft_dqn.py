@@ -71,6 +71,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
         ``"auto"`` is for return alone: τ follows the advantages' scale, and a missing prior is the uniform one.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -136,6 +137,7 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         prioritized_replay_alpha: float = 0.6,
         prioritized_replay_beta: float = 0.4,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:

@@ -54,6 +54,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
         ``"auto"`` is for return alone: τ follows the advantages' scale, and a missing prior is the uniform one.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -104,6 +105,7 @@ class SoftPG(SoftOnPolicyAlgorithm):
         target_entropy: float | None = None,
         n_critic_updates: int | None = None,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:

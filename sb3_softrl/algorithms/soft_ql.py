@@ -15,6 +15,8 @@ from sb3_softrl.agent.particles import Particles
 from sb3_softrl.base.continuous import KL, ContinuousAlgorithm
 from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.common.arguments import integer, is_auto
+from sb3_softrl.common.arrays import as_numpy
+from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.schedules import Schedulable
 from sb3_softrl.data import replay
 from sb3_softrl.estimators.importance import effective_sample_size
@@ -54,6 +56,7 @@ class SoftQL(ContinuousAlgorithm):
     :param temperature: τ: the reward becomes ``r − τ·log π``. A number, a schedule or ``"lin_0.1"``.
         ``"auto"`` is for return alone: τ keeps π at a fixed KL from the uniform policy, which is then the prior.
     :param n_particles: The actions drawn in each state, to estimate V and to act.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -104,6 +107,7 @@ class SoftQL(ContinuousAlgorithm):
         _init_setup_model: bool = True,
         temperature: Schedulable = "auto",
         n_particles: int = 16,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:
@@ -145,9 +149,11 @@ class SoftQL(ContinuousAlgorithm):
                 later = agent.draw(data.next_observations, self.n_particles, rng, target=True)
                 targets = (data.rewards + data.discounts * self._values(later)).astype(np.float32)
                 drawn = agent.draw(data.observations, self.n_particles, rng)
-                losses += self._fit(data, targets, drawn.actions, drawn.weights(temperature))
+                weights = drawn.weights(temperature)
+                losses += self._fit(data, targets, drawn.actions, weights)
+                self._last_entropy = float(drawn.entropy(weights).mean())
                 if is_auto(self.temperature):
-                    self._steer_to_kl(agent.family.size * math.log(2) - float(drawn.entropy(temperature).mean()), KL)
+                    self._steer_to_kl(agent.family.size * math.log(2) - self._last_entropy, KL)
                 self._n_updates += 1
                 if self._n_updates % self.target_update_interval == 0:
                     self._engine.update_targets(self.tau)
@@ -156,9 +162,8 @@ class SoftQL(ContinuousAlgorithm):
         self.logger.record("train/loss", losses[0] / gradient_steps)
         self.logger.record("train/proposal_loss", losses[1] / gradient_steps)
         self.logger.record("train/temperature", temperature)
-        self._last_entropy = float(drawn.entropy(temperature).mean())
         self.logger.record("train/entropy", self._last_entropy)
-        self.logger.record("train/effective_sample_size", effective_sample_size(drawn.weights(temperature)).mean())
+        self.logger.record("train/effective_sample_size", effective_sample_size(weights).mean())
 
     def _values(self, drawn: Particles) -> np.ndarray:
         """With ``"auto"`` the integral is a mean, so that a longer episode earns no bonus."""
@@ -173,20 +178,19 @@ class SoftQL(ContinuousAlgorithm):
         The second is KL(π‖q) up to a constant, so q learns to cover every mode. It is one step of one optimizer, so a
         bad number in either loss leaves both networks as they were.
         """
-        engine, tensor = self._engine, self._engine.tensor
-        outputs, *estimates = engine.forward(
-            ["proposal", *self._agent.critics], data.observations, tensor(data.actions)
-        )
-        errors = (th.cat(estimates, dim=1) - tensor(targets[:, None])).square()
-        critic_loss = (errors if data.weights is None else tensor(data.weights[:, None]) * errors).mean()
-        proposal, overshoot = self._agent.proposal(outputs)
+        engine, size = self._engine, len(targets)
+        outputs = engine.forward(["proposal", *self._agent.critics], data.observations, engine.tensor(data.actions))
+        params, overshoot = self._agent.proposal(as_numpy(outputs[0]))
+        errors = np.array([as_numpy(estimate) for estimate in outputs[1:]]) - targets[:, None]
+        in_critics = 2 / errors.size * (errors if data.weights is None else data.weights[:, None] * errors)
         # Weights too small to matter would become denormal numbers, which slow every later operation.
-        weights = np.where(weights < 1e-8, 0, weights / len(weights)).astype(np.float32)
-        proposal_loss = -(tensor(weights) * proposal.log_prob(tensor(drawn))).sum()
-        # A clamped output has no gradient but this one, which keeps it where the likelihood can win it back.
-        penalty = _OVERSHOOT_WEIGHT / len(weights) * overshoot.square().sum()
-        engine.step(critic_loss + proposal_loss + penalty, math.inf)
-        return critic_loss.item(), proposal_loss.item()
+        weights = np.where(weights < 1e-8, 0, weights / size).astype(np.float32)
+        proposal_loss, in_params = engine.mixture.cross_entropy(params, drawn, weights)
+        # A clamped output has no gradient but that of its squared overshoot, which keeps it where it can be won back.
+        in_proposal = np.where(overshoot, 2 * _OVERSHOOT_WEIGHT / size * overshoot, in_params).reshape(size, -1)
+        require_finite("loss", (critic_loss := float(np.vdot(in_critics, errors)) / 2) + proposal_loss)
+        engine.step_along([in_proposal, *in_critics], outputs)
+        return critic_loss, proposal_loss
 
     def learn_offline(self, *args: Any, **kwargs: Any) -> NoReturn:
         """It cannot, and says what can."""

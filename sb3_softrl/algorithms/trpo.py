@@ -36,6 +36,7 @@ class TRPO(TrustRegionAlgorithm):
         also makes the model explore as KLPPO does.
     :param temperature: τ: the reward becomes ``r − τ·log(π/prior)``. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -91,6 +92,7 @@ class TRPO(TrustRegionAlgorithm):
         *,
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
     ) -> None:

@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_softrl.agent.action_distribution import as_distribution
 from sb3_softrl.agent.distributions import Categorical
-from sb3_softrl.agent.masks import read_masks
+from sb3_softrl.agent.masks import read_masks, with_observed
 from sb3_softrl.agent.outputs import require_declared
 from sb3_softrl.agent.q_actions import MOST_COMBINATIONS
 from sb3_softrl.agent.sequences import Sequences, as_state, from_state
@@ -62,7 +62,7 @@ class SoftAlgorithm(SavingModel):
         :return: The action, and the next state. A batch of Dict or Tuple actions is an array with one for each env.
         """
         agent, observations, masks, batched = self._read_query(observation, action_masks)
-        if masks is None and self._trained_with_masks:
+        if action_masks is None and self._trained_with_masks:
             self._warn_once(
                 "This model was trained with action masks, but predict() got none and may pick a forbidden action. "
                 "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy and MaskableEvalCallback."
@@ -167,6 +167,7 @@ class SoftAlgorithm(SavingModel):
     def _read_query(self, observation: Any, action_masks: Any = None) -> tuple[Any, Observations, Any, bool]:
         """The agent, what a caller passed as a batch of observations for it, its masks, and whether it was a batch."""
         agent, space = self._refresh(acting=True).agent, self.observation_space
+        observation = np.asarray(observation) if isinstance(observation, int | np.integer) else observation
         if isinstance(observation, np.ndarray) and (shape := space.shape) in (observation.shape, observation.shape[1:]):
             batched = observation.shape != shape
             observations = observation if batched else observation[None]
@@ -185,6 +186,7 @@ class SoftAlgorithm(SavingModel):
                     )
                 observations = normalized(agent.vec_normalizer, observations)
         masks = None if action_masks is None else read_masks(action_masks, agent.parts, count_rows(observations))
+        masks = masks if type(observations) is np.ndarray else with_observed(masks, observations, agent.parts)
         return agent, observations, masks, batched
 
     def _convert(self, observation: Any) -> tuple[Observations, bool]:
@@ -243,8 +245,18 @@ class SoftAlgorithm(SavingModel):
             "_collector",
             "_engine",
             "_kept_normalizer",
+            "_last_infos",
+            "_prices",
             "_random",
             "_symptoms",
         ]
-        passing = ["_auto_device", "_ranges", "_stateless_calls", "_unclaimed_state", "_unwatched", "_warned"]
+        passing = [
+            "_auto_device",
+            "_games",
+            "_ranges",
+            "_stateless_calls",
+            "_unclaimed_state",
+            "_unwatched",
+            "_warned",
+        ]
         return [*super()._excluded_save_params(), "lr_schedule", "raw_observations", *parts, *passing]

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm import tqdm
 
 from sb3_softrl.agent.agent import Agent
+from sb3_softrl.agent.masks import has_mask
 from sb3_softrl.common.arguments import integer
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.observations import Observations, select_rows
@@ -90,7 +91,7 @@ def fitting(
     if not model._custom_logger:
         name = type(model).__name__
         model._logger = configure_logger(model.verbose, model.tensorboard_log, name, reset_num_timesteps)
-    model._trained_with_masks |= data.masks is not None
+    model._trained_with_masks |= data.masks is not None and not has_mask(model.observation_space)
     env = model.env
     shown = sys.stderr.isatty() if progress_bar is None else progress_bar
     try:

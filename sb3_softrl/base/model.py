@@ -5,9 +5,10 @@ import inspect
 import math
 import warnings
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -22,11 +23,13 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, get_de
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_softrl.agent.batches import Steps
+from sb3_softrl.agent.extractors import with_fitting_extractor
 from sb3_softrl.agent.masks import RecordFinalMask
 from sb3_softrl.agent.networks import Network, declare
 from sb3_softrl.agent.normalizer import NO_BOUND, Normalizer
 from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.base.kept_normalizer import KeptNormalizer
+from sb3_softrl.base.limits import Prices, check_limits
 from sb3_softrl.base.prior_model import frozen_copy, prior_for
 from sb3_softrl.base.symptoms import Exploration, Progress, Symptoms
 from sb3_softrl.common import arguments as rules
@@ -42,14 +45,15 @@ from sb3_softrl.common.arguments import (
 )
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.extras import missing
+from sb3_softrl.common.info import means_of, numbers_in, record_all
 from sb3_softrl.common.mismatches import Ranges, SpaceError, check_finite
 from sb3_softrl.common.observations import Observations, map_arrays, network_space
 from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
-from sb3_softrl.data.collector import Collector
+from sb3_softrl.data.collector import Collector, Record
 from sb3_softrl.data.logged import SpacesOf, table_of
-from sb3_softrl.data.sources import checked_statistics, name_of
+from sb3_softrl.data.sources import checked_statistics, name_of, naming_bad_rewards, seat
 from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.coverage import obstacle
@@ -84,6 +88,7 @@ class SoftModel(BaseAlgorithm):
         "engine": rules.one_of("auto", "autograd", "numpy"),
         "gamma": rules.FRACTION,
         "learning_rate": rules.optional(rules.schedulable(rules.NON_NEGATIVE)),
+        "limits": check_limits,
         "policy_kwargs": rules.policy_arguments,
         "seed": rules.optional(rules.number("an integer from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, whole=True)),
         "stats_window_size": rules.integer(1),
@@ -111,11 +116,14 @@ class SoftModel(BaseAlgorithm):
 
     # A class that adapts τ takes this as an argument.
     target_entropy: float | None = None
+    limits: dict[str, float] | None = None
     # `learn_offline` sets it: see `Prior.cutoff`.
     _prior_cutoff = 0.0
     # The columns and labels of the table that the model was built on or has learned from.
     _table: dict[str, Any] | None = None
 
+    # Those envs, each a `SelfPlay`, in which it learns against itself.
+    _games: Sequence[Any] = ()
     # Whether no user code has run since the policy was last looked at.
     _unwatched = False
 
@@ -182,12 +190,39 @@ class SoftModel(BaseAlgorithm):
         """The rewards to learn from, one for each step. Logs and evaluations keep the env's own."""
         return steps.rewards
 
+    @property
+    def multipliers(self) -> dict[str, float]:
+        """For each of ``limits``, the reward that one unit of that cost now takes away."""
+        return self._prices.of(self.limits or {})
+
+    @property
+    def _circles(self) -> bool:
+        """Under a price, or in a game with secrets, the best policy is a mixture, and a learner circles round it."""
+        return bool(self.limits) or self._bluffs
+
+    @property
+    def _bluffs(self) -> bool:
+        return any(game.has_secrets for game in self._games)
+
+    @property
+    def _kept_info(self) -> Sequence[str]:
+        return tuple(dict.fromkeys([*self.info_keys, *self.limits])) if self.limits else self.info_keys
+
+    @property
+    def _changes_rewards(self) -> bool:
+        return bool(self.limits) or self._has_own("rewards")
+
     def _checked_rewards(self, steps: Steps) -> np.ndarray:
         if getattr(self._vec_normalize_env, "norm_reward", False):
             raise ValueError(
-                f"{type(self).__name__}.rewards works in the env's units, and VecNormalize changes the reward's as it "
-                "goes. Pass it norm_reward=False: the model scales its values itself."
+                f"{'A limit' if self.limits else type(self).__name__ + '.rewards'} works in the env's units, and "
+                "VecNormalize changes the reward's as it goes. Pass it norm_reward=False: the model scales its values "
+                "itself."
             )
+        rewards = self._own_rewards(steps) if self._has_own("rewards") else steps.rewards
+        return rewards - sum(price * steps.info[key] for key, price in self.multipliers.items() if price)
+
+    def _own_rewards(self, steps: Steps) -> np.ndarray:
         rewards = self.rewards(steps._replace(actions=self._as_played(steps.actions), rewards=steps.rewards.copy()))
         if not isinstance(rewards, np.ndarray) or rewards.shape != steps.rewards.shape:
             found = f"the shape {rewards.shape}" if isinstance(rewards, np.ndarray) else f"a {type(rewards).__name__}"
@@ -241,6 +276,9 @@ class SoftModel(BaseAlgorithm):
         if not callable(self.networks):
             raise TypeError("networks must be a method that returns a dict of Network")
         saved = vars(self).pop("_saved_parts", {})
+        self._prices = Prices(saved.get("prices"))
+        # The numbers in the last info of each of the latest episodes.
+        self._last_infos: deque[dict[str, float]] = deque(maxlen=self._stats_window_size)
         self._kept_normalizer.restore(saved.get("vec_normalize"))
         self._kept_normalizer.follow(self._vec_normalize_env)
         # A loaded model disturbs neither the process's generators nor, if its episodes go on, the env's.
@@ -287,7 +325,8 @@ class SoftModel(BaseAlgorithm):
 
     def _parts(self) -> dict[str, Any]:
         """What declares a state of its own, which a file holds beside the attributes and the weights."""
-        return {"random": self._random, "vec_normalize": self._kept_normalizer, "normalizer": self._agent.normalizer}
+        normalizers = {"vec_normalize": self._kept_normalizer, "normalizer": self._agent.normalizer}
+        return {"random": self._random, "prices": self._prices, **normalizers}
 
     def _check_tensorboard(self) -> None:
         if self.tensorboard_log is not None and not self._custom_logger and find_spec("tensorboard") is None:
@@ -295,6 +334,8 @@ class SoftModel(BaseAlgorithm):
 
     def _check_combinations(self) -> None:
         """Refuse arguments that are valid alone but not together."""
+        if self.limits and not self._reads_rewards:
+            raise ValueError(f"{type(self).__name__} reads no rewards, so limits has none to put a price into")
         if self.target_entropy is not None and is_auto(self.temperature):
             self.temperature = self._adapted_temperature or self._first_temperature
         if self.target_entropy is not None and (is_schedule(self.temperature) or self.temperature == 0):
@@ -304,7 +345,9 @@ class SoftModel(BaseAlgorithm):
             )
 
     def _build_policy(self, policy_class: Any, policy_kwargs: dict[str, Any]) -> Any:
-        policy = self._make_policy(policy_class, policy_kwargs)
+        policy = self._make_policy(
+            policy_class, with_fitting_extractor(policy_class, self.observation_space, policy_kwargs)
+        )
         if networks := self.networks():
             agent = self._build_agent(policy)
             declare(policy, networks, agent.family.n_logits + agent.family.n_normals, taken=agent.networks)
@@ -409,7 +452,7 @@ class SoftModel(BaseAlgorithm):
         return self._refresh().name
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_collector": None}
+        return {**vars(self), "_engine": None, "_collector": None, "_games": ()}
 
     # The env and its normaliser.
 
@@ -522,8 +565,10 @@ class SoftModel(BaseAlgorithm):
         budget = rules.number("a number of at least 0", lambda x: x >= 0)("total_timesteps", total_timesteps)
         interval = rules.optional(rules.integer(1))("log_interval", log_interval)
         try:
-            with self._random.installed():
+            with self._random.installed(), naming_bad_rewards():
                 yield budget if math.isinf(budget) else math.ceil(budget), interval
+            if self.limits and budget:
+                self._prices.report_broken(self.limits, self.num_timesteps)
         except SpaceError as error:
             self._last_obs = None
             raise SpaceError(f"{error}. That was at step {self.num_timesteps} of {name_of(self.env)}.") from None
@@ -552,8 +597,11 @@ class SoftModel(BaseAlgorithm):
         self._kept_normalizer.begin_learning()
         self._follow_normalizer()
         self._begin_training()
-        normalizer = self._vec_normalize_env
-        with checked_statistics(normalizer if reset_num_timesteps or self._last_obs is None else None):
+        normalizer, resets = self._vec_normalize_env, reset_num_timesteps or self._last_obs is None
+        self._games = seat(self, self.env, learns=True)
+        if resets:
+            self._prices.forget_running()
+        with checked_statistics(normalizer if resets else None):
             total, callback = super()._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
@@ -562,6 +610,8 @@ class SoftModel(BaseAlgorithm):
         self._ranges.check("The env's observation", self._last_obs)
         self._update_current_progress_remaining(self.num_timesteps, total)
         self._collector = None
+        if reset_num_timesteps:
+            self._last_infos.clear()
         self._warn_once(*self._doubts())
         return total, callback
 
@@ -597,8 +647,22 @@ class SoftModel(BaseAlgorithm):
     def _collector_for(self, env: VecEnv, reads_finals: bool = False) -> Collector:
         if self._collector is None or self._collector.env is not env:
             self._collector = Collector(env, self._agent.parts, reads_finals)
-            self._trained_with_masks = self._collector.masked
+            self._trained_with_masks = self._collector.asks_masks
+        self._collector.on_info = partial(self._steer_prices, dict(self.limits)) if self.limits else None
         return self._collector
+
+    def _steer_prices(self, limits: dict[str, float], record: Record, step: int) -> None:
+        self._prices.observe(record, step, limits, self._total_timesteps, self._default_decay)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        super()._update_info_buffer(infos, dones)
+        self._last_infos.extend(filter(None, (numbers_in(info) for info in infos if "episode" in info)))
+
+    def dump_logs(self, *args: Any) -> None:  # type: ignore[override]
+        """Write the logs."""
+        numbers = {f"info/{key}": mean for key, mean in means_of(self._last_infos).items()}
+        record_all(self.logger, numbers | self._prices.figures(self.limits or {}))
+        super().dump_logs(*args)  # type: ignore[safe-super]
 
     # Measuring the env's units, between two updates.
 

@@ -59,6 +59,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
     :param prioritized_replay_beta: The power of the importance weights at the start. It rises to 1 by the end.
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -114,6 +115,7 @@ class SoftOffPolicyAlgorithm(ReplayingAlgorithm):
         prioritized_replay_beta: float = 0.4,
         temperature: Schedulable = 0.3,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
         stats_window_size: int = 100,

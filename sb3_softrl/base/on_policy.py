@@ -25,19 +25,22 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.agent.actor_critic import ActorCriticAgent
 from sb3_softrl.agent.batches import RolloutBatch, Steps
+from sb3_softrl.agent.distributions import FORBIDDEN
 from sb3_softrl.agent.outputs import PolicyOutputs
 from sb3_softrl.agent.priors import PriorArgument
 from sb3_softrl.agent.product import Product
 from sb3_softrl.agent.product_head import give_product_head, output_space
 from sb3_softrl.agent.recurrent import lstm_arguments
 from sb3_softrl.base.algorithm import SoftAlgorithm
+from sb3_softrl.base.average_policy import AveragePolicy
 from sb3_softrl.base.callbacks import Locals, is_absent, is_passive, relays_locals
 from sb3_softrl.base.diagnostics import Change, change_since, diagnose
 from sb3_softrl.base.fitting import fitting
 from sb3_softrl.base.imitation import imitate
 from sb3_softrl.base.model import EnvArgument, given
 from sb3_softrl.base.symptoms import Exploration, pinned_share
-from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, Rule, copy_kwargs, flag, integer
+from sb3_softrl.common.arguments import FRACTION, GRADIENT_NORM, POSITIVE, Rule, copy_kwargs, flag, integer, is_auto
+from sb3_softrl.common.arrays import pick
 from sb3_softrl.common.errors import NonFiniteError
 from sb3_softrl.common.mismatches import SpaceError
 from sb3_softrl.common.observations import map_arrays, network_space, select_rows
@@ -50,6 +53,7 @@ from sb3_softrl.data.rollout import Actor, Rollout, flatten
 from sb3_softrl.datasets.dataset import Dataset
 from sb3_softrl.engines.interface import Losses
 from sb3_softrl.engines.selection import actor_critic_agent
+from sb3_softrl.estimators.exploration import barrier_advantages
 from sb3_softrl.estimators.returns import generalized_advantages
 from sb3_softrl.objectives import standardized
 from sb3_softrl.objectives.policy_gradient import Surrogate
@@ -59,6 +63,9 @@ SelfT = TypeVar("SelfT", bound="SoftOnPolicyAlgorithm")
 
 # Steps between two looks for the symptoms of a run that does not learn.
 _CHECKING_INTERVAL = 512
+# A policy that circles must be able to return to an action. This is the first weight of the log barrier that sees to
+# it, and the most that any barrier gives an action, both in deviations of the advantages.
+_CIRCLING_BARRIER, _MOST_BONUS = 0.1, 10.0
 # Every policy takes masks here, so sb3-contrib's maskable ones stand for the plain ones.
 _UNMASKED = {
     maskable.MaskableActorCriticPolicy: "MlpPolicy",
@@ -75,6 +82,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
     :param batch_size: ``None`` takes the whole rollout as one batch.
     :param temperature: τ. A number, a schedule or ``"lin_0.1"``.
     :param prior: ``None`` for plain entropy, ``"uniform"``, a vector or table of probabilities, a function or a model.
+    :param limits: For keys of the env's ``info``: the most that an episode's sum may be, on average.
     :param engine: ``"auto"``, ``"numpy"`` or ``"autograd"``.
     :param autoscale: Measure the env's units, and learn in standard ones.
     """
@@ -136,6 +144,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         rollout_buffer_kwargs: dict[str, Any] | None = None,
         temperature: Schedulable = 0.0,
         prior: PriorArgument = None,
+        limits: dict[str, float] | None = None,
         engine: str = "auto",
         autoscale: bool = True,
         stats_window_size: int = 100,
@@ -289,18 +298,26 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback.on_training_start(Locals(locals()), globals())
-            watched = not is_passive(callback)
+            watched, average = (
+                not is_passive(callback),
+                AveragePolicy(total_timesteps - self.num_timesteps, self._random.train),
+            )
             while self.num_timesteps < total_timesteps:
                 n_steps = self.current_n_steps
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps):  # type: ignore[arg-type]
                     break
                 iteration += 1
+                if self._bluffs:
+                    steps = rollout_buffers.steps_of(self.last_rollout, self.rollout_buffer, self._agent, None)
+                    average.add(steps, total_timesteps - self.num_timesteps)
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 # As in SB3, a log holds the newest episodes and the update before them.
                 if log_interval and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 logged = bool(log_interval and (iteration + 1) % log_interval == 0)
                 self._update(diagnose=logged or watched or self.num_timesteps >= total_timesteps)
+            else:
+                average.teach(self._refresh(), self.policy.optimizer.param_groups)
             callback.on_training_end()
         return self
 
@@ -364,7 +381,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         """Fill the buffer and ``last_rollout``, with SB3's names in ``locals``. ``False`` if a callback stops it."""
         collector, passive, absent = self._collector_for(env), is_passive(callback), is_absent(callback)
         self.last_rollout, is_complete = None, self._start_rollout(env, n_rollout_steps)
-        record, starts = Record(self._last_obs, n_rollout_steps, self.info_keys), self._last_episode_starts
+        record, starts = Record(self._last_obs, n_rollout_steps, self._kept_info), self._last_episode_starts
         rollout_buffers.empty(rollout_buffer, n_rollout_steps, record)
         self._reset_sde(env.num_envs)
         callback.on_rollout_start()
@@ -448,7 +465,7 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         if due and (real := record.real_rows()).size:
             self._measure_features(select_rows(flatten(select_rows(record.observations, slice(len(rewards)))), real))
         rollout = actor.rollout()
-        if self._has_own("rewards"):
+        if self._changes_rewards:
             fields = (
                 rollout.observations,
                 rollout.actions,
@@ -471,6 +488,9 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
             rewards[rollout.idle] = 0
         self.last_rollout = rollout = rollout_buffers.complete(buffer, rollout, rewards, values, log_probs)
         self._estimate_advantages(rollout, buffer, last_values)
+        if self._circles and (not temperature or is_auto(self.temperature)):
+            fading = self._default_decay**2 if self.limits else (1 + self.num_timesteps / 1000) ** -0.5
+            self._favour_rare_actions(rollout, buffer, _CIRCLING_BARRIER * fading)
         self.logger.record("train/temperature", temperature)
         if normalizer.rewards.count and (is_first or self.num_timesteps % _CHECKING_INTERVAL < rewards.size):
             self._check_symptoms(self._exploration(rollout, log_ratios))
@@ -486,6 +506,16 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
         values = np.concatenate([buffer.values, last_values[None]])
         buffer.advantages[:] = generalized_advantages(buffer.rewards, values, ends, self.gamma, self.gae_lambda)
         buffer.returns[:] = buffer.advantages + buffer.values
+
+    def _favour_rare_actions(self, rollout: Rollout, buffer: RolloutBuffer, weight: float) -> None:
+        """Add the gradient of a log barrier, with this weight in deviations of the advantages."""
+        if not (family := self._agent.family).parts:
+            return
+        log_probs = family.normalized(flatten(rollout.old_params)[:, : family.n_logits])
+        n_allowed = np.stack([(log_probs[:, part] > FORBIDDEN / 2).sum(axis=1) for part in family.parts], axis=1)
+        bonuses = barrier_advantages(pick(log_probs, family.columns(flatten(rollout.actions))), n_allowed)
+        bonuses = (weight * bonuses).clip(max=_MOST_BONUS).sum(axis=1)
+        buffer.advantages += buffer.advantages.std() * bonuses.reshape(buffer.advantages.shape)
 
     # The parts of an update.
 

@@ -18,7 +18,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.agent.masks import mask_source
+from sb3_softrl.agent.masks import has_mask, mask_source
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.base.callbacks import is_absent, is_passive
@@ -143,7 +143,11 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         self._prepare_for_masks()
 
     def _prepare_for_masks(self) -> None:
-        masked = self._trained_with_masks or (self.env is not None and mask_source(self.env) is not None)
+        masked = (
+            self._trained_with_masks
+            or has_mask(self.observation_space)
+            or (self.env is not None and mask_source(self.env) is not None)
+        )
         self.replay_buffer = with_masks(self.replay_buffer, family_of(self.action_space).parts, wanted=masked)
 
     def _take_assignments(self, changed: set[str]) -> None:
@@ -275,18 +279,18 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         if collector.masked and not hasattr(buffer, "forbidden"):
             self._prepare_for_masks()
             with_masks(buffer, self._agent.parts, wanted=True)
-        if self.info_keys:
-            replay.keep_info(buffer, self.info_keys)
+        if self._kept_info:
+            replay.keep_info(buffer, self._kept_info)
         n_envs, in_steps = env.num_envs, train_freq.unit is TrainFrequencyUnit.STEP
         numbers = train_freq.frequency * sum(map(np.size, arrays_of(self._last_obs)))
         capacity = train_freq.frequency * (max(1, _KEPT // numbers) if absent else 1)
-        record, first, n_episodes, going_on = Record(self._last_obs, capacity, self.info_keys), 0, 0, True
+        record, first, n_episodes, going_on = Record(self._last_obs, capacity, self._kept_info), 0, 0, True
         plain = replay.plain_class(buffer) is ReplayBuffer and not (
             buffer.optimize_memory_usage or self._vec_normalize_env
         )
         quick, further = (
             plain and not self._has_own("_store_transition"),
-            self.info_keys or hasattr(buffer, "forbidden"),
+            self._kept_info or hasattr(buffer, "forbidden"),
         )
 
         def act(_: Any, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -386,6 +390,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         :param progress_bar: Show one. By default a terminal does.
         """
         data = require_dataset("dataset", dataset)
+        if self.limits:
+            raise ValueError("limits need an env, whose episodes tell what the policy costs: learn_offline takes none")
         if self._reads_rewards and data.rewards is None:
             raise ValueError("The dataset has no rewards: name their column with reward=, or use imitate")
         if getattr(self._agent.vec_normalizer, "norm_reward", False) and self._reads_rewards:
@@ -423,8 +429,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
             raise ValueError("The replay buffer is empty: call learn() or load_replay_buffer() before train()")
         if not hasattr(self, "_logger"):
             self._logger = Logger(None, [])
-        if self.info_keys:
-            replay.keep_info(buffer, self.info_keys)
+        if self._kept_info:
+            replay.keep_info(buffer, self._kept_info)
         if not whole and (normalizer := self._agent.normalizer).is_due:
             if not self._random.is_installed:
                 self._begin_training()
@@ -438,7 +444,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         return buffer
 
     def _read(self, rows: np.ndarray, n_steps: int = 1, gamma: float | None = None) -> replay.Transitions:
-        rewards_of = self._checked_rewards if self._has_own("rewards") else None
+        rewards_of = self._checked_rewards if self._changes_rewards else None
         gamma = self.gamma if gamma is None else gamma
         return replay.read(self.replay_buffer, rows, n_steps, gamma, self._agent.vec_normalizer, rewards_of)
 

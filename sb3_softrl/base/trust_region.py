@@ -9,14 +9,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 
-from sb3_softrl.agent.distributions import FORBIDDEN
 from sb3_softrl.agent.networks import flattened
 from sb3_softrl.base.on_policy import SoftOnPolicyAlgorithm
 from sb3_softrl.common.arguments import integer, is_auto, optional
-from sb3_softrl.common.arrays import pick
 from sb3_softrl.common.observations import for_network, map_arrays
 from sb3_softrl.data.rollout import Rollout, flatten
-from sb3_softrl.estimators.exploration import barrier_advantages, novelty_advantages
+from sb3_softrl.estimators.exploration import novelty_advantages
 
 # A rollout of less than an episode makes the networks forget the rest of the task. So by default it holds about this
 # many, within these numbers of steps over all envs. Each env takes a multiple of the last number.
@@ -25,9 +23,9 @@ _EPISODES, _SHORTEST, _LONGEST, _PIECE = 4, 512, 4096, 32
 _KL, _KL_POWER = 0.015, 0.7
 # Novelty is not measured in larger observations, which are pictures.
 _MOST_FEATURES = 2048
-# The log barrier's first weight, and the most that it gives an action, in deviations of the advantages. One-hot states
-# share only the biases, so a network soon drops an action in all of them; there the barrier is stronger.
-_BARRIER, _ONE_HOT_BARRIER, _MOST_BONUS = 0.05, 0.4, 10.0
+# The log barrier's first weight, in deviations of the advantages. One-hot states share only
+# the biases, so a network soon drops an action in all of them; there the barrier is stronger.
+_BARRIER, _ONE_HOT_BARRIER = 0.05, 0.4
 
 
 class TrustRegionAlgorithm(SoftOnPolicyAlgorithm):
@@ -47,7 +45,8 @@ class TrustRegionAlgorithm(SoftOnPolicyAlgorithm):
     def _kl_for(self, n_steps: int) -> float:
         if not is_auto(getattr(self, self._kl_argument)):
             return self.scheduled_value(self._kl_argument, 0)
-        return _KL * (min(max(n_steps, _SHORTEST), _LONGEST) / _SHORTEST) ** _KL_POWER
+        settling = self._default_decay**2 if self.limits else 1.0  # Only ever smaller steps come to rest at a limit.
+        return settling * _KL * (min(max(n_steps, _SHORTEST), _LONGEST) / _SHORTEST) ** _KL_POWER
 
     def _estimate_advantages(self, rollout: Rollout, buffer: RolloutBuffer, last_values: np.ndarray) -> None:
         super()._estimate_advantages(rollout, buffer, last_values)
@@ -60,18 +59,11 @@ class TrustRegionAlgorithm(SoftOnPolicyAlgorithm):
         if not self._agent.normalizer.rewards.has_signal:  # The advantages are only the critic's noise.
             if int(get_flattened_obs_dim(self.policy.observation_space)) <= _MOST_FEATURES:
                 buffer.advantages[:] = self._novelty(rollout)
-        elif self._agent.family.parts:
-            buffer.advantages += buffer.advantages.std() * self._bonus_for_rare_actions(rollout).reshape(ends.shape)
+        elif not self._circles:
+            weight = _ONE_HOT_BARRIER if isinstance(self.observation_space, spaces.Discrete) else _BARRIER
+            self._favour_rare_actions(rollout, buffer, weight * self._current_progress_remaining)
 
     def _novelty(self, rollout: Rollout) -> np.ndarray:
         inputs = map_arrays(th.tensor, for_network(self.observation_space, flatten(rollout.observations)))
         features = flattened(inputs, self.policy.observation_space).numpy().reshape(*rollout.rewards.shape, -1)
         return novelty_advantages(features, rollout.episode_ends, self.gae_lambda)
-
-    def _bonus_for_rare_actions(self, rollout: Rollout) -> np.ndarray:
-        family, one_hot = self._agent.family, isinstance(self.observation_space, spaces.Discrete)
-        weight = (_ONE_HOT_BARRIER if one_hot else _BARRIER) * self._current_progress_remaining
-        log_probs = family.normalized(flatten(rollout.old_params)[:, : family.n_logits])
-        n_allowed = np.stack([(log_probs[:, part] > FORBIDDEN / 2).sum(axis=1) for part in family.parts], axis=1)
-        bonuses = barrier_advantages(pick(log_probs, family.columns(flatten(rollout.actions))), n_allowed)
-        return (weight * bonuses).clip(max=_MOST_BONUS).sum(axis=1)

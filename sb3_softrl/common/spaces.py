@@ -1,6 +1,5 @@
 """Which spaces an algorithm can work in, with errors that say what to use instead."""
 
-import numpy as np
 from gymnasium import spaces
 
 from sb3_softrl.common.structures import leaves_of
@@ -29,10 +28,10 @@ def check_spaces(
     for _, space in leaves:
         if not isinstance(space, _PLAIN):
             raise ValueError(f"The parts of an action must be Box, Discrete, MultiDiscrete or MultiBinary, got {space}")
-        if isinstance(space, spaces.Box) and not np.isfinite([space.low, space.high]).all():
+        if isinstance(space, spaces.Box) and space.dtype.kind == "b":
+            raise ValueError(f"A Box action space must hold numbers, got {space}; use MultiBinary for flags")
+        if isinstance(space, spaces.Box) and not space.is_bounded():
             raise ValueError(f"A continuous action space must have a finite lower and upper bound, got {space}")
-        if isinstance(space, spaces.Box) and space.dtype.kind != "f":
-            raise ValueError(f"A Box action space must hold floats, got {space}; use MultiDiscrete for integers")
         if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) != 1:
             raise ValueError(f"Multi-dimensional {space} action space is not supported; flatten it")
     check_observation_space(observation_space)

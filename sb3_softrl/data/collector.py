@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.agent.masks import FINAL_MASK, mask_source, read_masks
+from sb3_softrl.agent.masks import FINAL_MASK, has_mask, mask_source, observed_masks, read_masks, with_observed
 from sb3_softrl.common.mismatches import Ranges, check_finite
 from sb3_softrl.common.observations import Observations, as_batch, count_rows, map_arrays
 from sb3_softrl.data.sources import Infos, source_for
@@ -92,7 +92,11 @@ class Collector:
     def __init__(self, env: VecEnv, parts: Sequence[slice], reads_finals: bool = False) -> None:
         self.env, self._parts, self._reads_finals = env, parts, reads_finals
         self._source, self._ask_masks, self._ranges = source_for(env), mask_source(env), Ranges(env.observation_space)
-        self.masked = self._ask_masks is not None
+        #: Whether the env has masks outside its observations, and whether it has any.
+        self.asks_masks = self._ask_masks is not None
+        self.masked = self.asks_masks or (bool(parts) and has_mask(env.observation_space))
+        #: Is told of each step whose info has been kept.
+        self.on_info: Callable[[Record, int], None] | None = None
         # Of the last step: what the envs were given and gave, and the envs whose episode it ended.
         self.played: Any = None
         self.results: tuple[Observations, np.ndarray, np.ndarray, Infos]
@@ -106,7 +110,7 @@ class Collector:
         :param detailed: Someone reads the infos of every step, and not only of those that end an episode.
         :param lent: They may keep or change what is in them.
         """
-        source, now, masks = self._source, record.seen(0), self._masks(record)
+        source, now, masks = self._source, record.seen(0), self._masks(record, record.seen(0))
         source.detailed, source.lent = detailed or lent, lent
         # So few numbers that Python adds them up sooner than NumPy.
         few = type(now) is np.ndarray and now.size < 32 and not self._ranges
@@ -128,18 +132,23 @@ class Collector:
                 record.finals[step, env] = self._final(env, infos[env])
             if keeps_info:
                 self._keep_info(record, step, infos)
+                if self.on_info:
+                    self.on_info(record, step)
             if masks is not None:
-                masks = self._masks(record)
+                masks = self._masks(record, now)
             record.n_steps = step + 1
             yield step
 
-    def _masks(self, record: Record) -> np.ndarray | None:
-        if self._ask_masks is None:
+    def _masks(self, record: Record, observations: Observations) -> np.ndarray | None:
+        if not self.masked:
             return None
-        masks = self._ask_masks()
-        if len(masks) > 1 and len({np.shape(mask) for mask in masks}) > 1:
-            raise ValueError(f"The envs' action_masks() differ in shape: {[np.shape(mask) for mask in masks]}")
-        record.masks.append(read_masks(masks, self._parts, self.env.num_envs, "The env's action_masks()"))
+        masks: Any = None
+        if self._ask_masks is not None:
+            masks = self._ask_masks()
+            if len(masks) > 1 and len({np.shape(mask) for mask in masks}) > 1:
+                raise ValueError(f"The envs' action_masks() differ in shape: {[np.shape(mask) for mask in masks]}")
+            masks = read_masks(masks, self._parts, self.env.num_envs, "The env's action_masks()")
+        record.masks.append(with_observed(masks, observations, self._parts, self._source.resetting))  # type: ignore[arg-type]
         return record.masks[-1]
 
     def _final(self, env: int, info: dict[str, Any]) -> Final:
@@ -149,9 +158,14 @@ class Collector:
             if cut or self._reads_finals:
                 self._ranges.check("The env's final observation", as_batch(observation))
         if self.masked:
-            mask = info.get(FINAL_MASK)
+            mask = info.get(FINAL_MASK) if self.asks_masks else np.full(self._parts[-1].stop, observation is not None)
             mask = np.zeros(self._parts[-1].stop, bool) if mask is None else mask
             mask = read_masks(mask, self._parts, 1, f"info[{FINAL_MASK!r}]", may_be_empty=True)[0]
+            if (
+                isinstance(observation, dict)
+                and (own := observed_masks(as_batch(observation), self._parts)) is not None
+            ):
+                mask = mask & own[0]
         return Final(not cut, observation, mask)
 
     def _keep_info(self, record: Record, step: int, infos: Infos) -> None:
@@ -159,9 +173,12 @@ class Collector:
         for key, values in record.info.items():
             for env in moved:
                 if key not in infos[env]:
-                    raise ValueError(f"info_keys names {key!r}, but the info of env {env} has only {list(infos[env])}")
+                    raise ValueError(
+                        f"info[{key!r}] is needed at every step, for limits or info_keys, but the info of env {env} "
+                        f"has only {[name for name in infos[env] if name != 'TimeLimit.truncated']}"
+                    )
                 if np.size(value := infos[env][key]) != 1 or np.asarray(value).dtype.kind not in "biuf":
-                    raise ValueError(f"info[{key!r}] must be one number, as info_keys names it, got {value!r}")
+                    raise ValueError(f"info[{key!r}] must be one number, for limits or info_keys, got {value!r}")
                 values[step, env] = np.asarray(value).item()
             check_finite(f"info[{key!r}]", values[step])
 

@@ -110,7 +110,7 @@ def keep_info(buffer: Any, keys: Any) -> None:
     """Give a buffer a place for these numbers of each step's info."""
     if missing := [key for key in keys if key not in getattr(buffer, "info_values", ())]:
         if buffer.size():
-            raise ValueError(f"info_keys names {missing[0]!r}, but the steps in the replay buffer or dataset lack it")
+            raise ValueError(f"info[{missing[0]!r}] is needed, but the steps in the replay buffer or dataset lack it")
         buffer.info_values = {key: np.zeros((buffer.buffer_size, buffer.n_envs), np.float32) for key in keys}
 
 

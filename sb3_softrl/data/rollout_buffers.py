@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_softrl.agent.batches import RolloutBatch
@@ -21,8 +22,8 @@ def is_stock(buffer: RolloutBuffer) -> bool:
 
 
 def widen_actions(buffer: Any) -> None:
-    """In float16, an action would be stored as another than the one that was drawn."""
-    if buffer.actions.dtype == np.float16:
+    """In float16 or in integers, a Box action would be stored as another than the one that was drawn."""
+    if isinstance(buffer.action_space, spaces.Box) and buffer.actions.dtype not in (np.float32, np.float64):
         buffer.actions = np.zeros(buffer.actions.shape, np.float32)
 
 

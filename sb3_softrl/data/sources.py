@@ -1,10 +1,14 @@
 """The two ways to step a VecEnv. Each writes a step's results into rows that it is given, and returns the infos."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from numbers import Real
+from traceback import walk_tb
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
@@ -20,6 +24,7 @@ Infos = Sequence[dict[str, Any]]
 
 _IMMUTABLE = (int, float, str, np.number, np.bool_, type(None))
 _LARGEST = float(np.finfo(np.float32).max)
+_OURS = ("sb3_softrl.data.", "stable_baselines3.", "gymnasium.")
 _NAME = "The env's observation"
 
 
@@ -184,6 +189,38 @@ def checked_statistics(normalizer: VecNormalize | None) -> Iterator[None]:
         for one, state in zip(moments, before, strict=True):
             vars(one).update(state)
         raise
+
+
+@contextmanager
+def naming_bad_rewards() -> Iterator[None]:
+    """A reward that is no number fails in a Monitor or in a source, with NumPy's words. A check would slow steps."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        reward = frame.f_locals.get("reward", 0.0) if frame.f_code.co_name in ("step", "step_wait") else 0.0
+        if (
+            isinstance(reward, Real)
+            or getattr(reward, "ndim", 1) == 0
+            or not frame.f_globals["__name__"].startswith(_OURS)
+        ):
+            raise
+        raise ValueError(
+            f"The env's reward must be one number, got {reward!r}. Return a weighted sum of several, or put the others "
+            "into info and give them limits."
+        ) from error
+
+
+def seat(model: Any, env: Any, learns: bool = False) -> list[Any]:
+    """Make the model its own opponent, wherever the env is a ``SelfPlay`` that has none. Returns those games."""
+    if games := sys.modules.get("sb3_softrl.envs.self_play"):  # Importing that package brings most of SciPy.
+        inner = layers_of(env)[-1]
+        envs = getattr(inner.env.unwrapped if isinstance(inner, VectorEnvAdapter) else inner, "__dict__", {}).get(
+            "envs"
+        )
+        singles = [one for one in envs if isinstance(one, gym.Env)] if isinstance(envs, list) else []
+        return games.take_seats(model, singles, getattr(unwrap_vec_normalize(env), "norm_obs", False), learns)
+    return []
 
 
 def name_of(env: VecEnv) -> str:

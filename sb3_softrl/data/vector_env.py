@@ -12,17 +12,28 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from sb3_softrl.agent.masks import FINAL_MASK
+from sb3_softrl.agent.masks import FINAL_MASK, layers_of
 from sb3_softrl.common.observations import Observations, map_arrays
 from sb3_softrl.common.structures import is_composite, is_nested, unnested, unnested_space
+
+_SUPERSUIT = "SuperSuit's concat_vec_envs_v1(pettingzoo_env_to_vec_env_v1(env), 1, base_class='stable_baselines3')"
 
 
 def as_vec_env(env: Any) -> Any:
     """An id made, a ``VectorEnv`` adapted, nested observations as one Dict, and anything else as it is."""
     if isinstance(env, str):  # SB3 would ask for rendering, which slows some envs down several times.
         env = gym.make(env)
+    if hasattr(env, "possible_agents") and callable(env.observation_space):
+        raise TypeError(
+            "This is a PettingZoo env. Wrap a turn-based game of two players in sb3_softrl.envs.SelfPlay, and a "
+            f"parallel one with {_SUPERSUIT}."
+        )
+    if isinstance(env, VectorEnv) and type(env).__module__.startswith("supersuit."):
+        raise TypeError(f"SuperSuit's VectorEnv does not follow Gymnasium's API. Make a VecEnv with {_SUPERSUIT}.")
     if isinstance(env, VectorEnv):
         return VectorEnvAdapter(env)
+    if isinstance(env, VecEnv) and not hasattr(inner := layers_of(env)[-1], "seed"):  # as SuperSuit's
+        inner.seed = inner.reset
     if not is_nested(getattr(env, "observation_space", None)):
         return env
     from sb3_softrl.envs import UnnestObservation  # That package brings most of SciPy.

@@ -64,7 +64,7 @@ def as_members(name: str, space: Any, batch: Observations, n_rows: int, bounded:
             f"{name} must be numbers of the shape {(n_rows, *space.shape)}, got {values.dtype} of {values.shape}"
         )
     if bounded or not is_box:
-        inside = is_member(values.reshape(n_rows, -1), *bounds_of(space), whole=not is_box)
+        inside = is_member(values.reshape(n_rows, -1), *bounds_of(space), whole=space.dtype.kind != "f")
         require_rows(name, values, inside, f"it lies outside {space}")
     values = values.astype(space.dtype, copy=False)
     if values.dtype.kind == "f":

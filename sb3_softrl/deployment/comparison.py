@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.masks import with_observed
 from sb3_softrl.agent.mixture_agent import MixtureAgent
 from sb3_softrl.agent.product import Leaf, Product
 from sb3_softrl.agent.q_agent import QAgent
@@ -36,13 +37,14 @@ class Comparison:
         self._raw, self._state = sample_observations(agent), sample_state(agent)
         self._seen = normalized(agent.vec_normalizer, self._raw)
         self._masks = sample_masks(agent, self._seen) if needs_masks else None
+        self._allowed = with_observed(self._masks, self._seen, agent.parts)
         whole = Leaf((), agent.action_space, family, list(range(family.n_logits)), slice(None))
         self._leaves = family.leaves if isinstance(family, Product) else [whole]
 
     def _params(self) -> np.ndarray:
         shape = self._agent.memory_shape
         inputs = Sequences(self._seen, from_state(self._state, None, ROWS, *shape[1:])) if shape else self._seen
-        return self._agent.params(inputs, self._masks)
+        return self._agent.params(inputs, self._allowed)
 
     def inputs(self, rows: int = ROWS) -> tuple[Any, ...]:
         """The observations, then the state and the masks if the model takes any, as tensors."""
@@ -86,7 +88,10 @@ class Comparison:
         if not leaf.family.box:
             return int((~self._equally_good(leaf, actions, expected)).sum())
         exact = expected.astype(np.float64)
-        tolerance = _ROUNDING * exact.std(axis=0) + max(1e-5, np.finfo(expected.dtype).eps) * np.abs(exact)
+        tolerance = _ROUNDING * exact.std(axis=0) + max(
+            1e-5, np.finfo(np.result_type(expected, np.float16)).eps
+        ) * np.abs(exact)
+        tolerance = np.maximum(tolerance, leaf.family.whole)  # type: ignore[attr-defined]  # A half may be rounded either way.
         wrong = ~(np.abs(actions - exact) <= tolerance + 1e-7).reshape(ROWS, -1).all(axis=1)
         if not (isinstance(agent, MixtureAgent) and wrong.any() and np.isfinite(actions).all()):
             return int(wrong.sum())
@@ -100,7 +105,7 @@ class Comparison:
         """For each row, whether the two discrete actions are the same, or tied but for rounding."""
         agent, scores = self._agent, self._params()[:, leaf.params]
         if isinstance(agent, QAgent) and agent.temperature == 0:  # Its logits say only which actions are best.
-            log_prior = agent.log_prior(self._seen, self._masks)
+            log_prior = agent.log_prior(self._seen, self._allowed)
             scores = np.where(log_prior is None or log_prior > -np.inf, agent.outputs("q", self._seen), FORBIDDEN)
         allowed = np.ma.masked_less(scores, FORBIDDEN / 2)
         ours, theirs = (

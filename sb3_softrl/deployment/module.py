@@ -11,11 +11,11 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_softrl.agent.agent import Agent
-from sb3_softrl.agent.masks import require_a_choice
+from sb3_softrl.agent.masks import observed_masks, require_a_choice
 from sb3_softrl.agent.priors import FunctionPrior, Prior, TablePrior
 from sb3_softrl.agent.product import Product
 from sb3_softrl.agent.q_agent import QAgent
-from sb3_softrl.agent.sequences import Sequences
+from sb3_softrl.agent.sequences import Sequences, observations_in
 from sb3_softrl.common.observations import arrays_of, map_arrays
 from sb3_softrl.common.structures import nest, unnested
 from sb3_softrl.common.vec_normalize import describe_normalizer, detached_normalizer, fits, normalized
@@ -47,6 +47,8 @@ class Deployed(nn.Module):
 
     def _act(self, observations: Any, masks: th.Tensor | None) -> tuple[th.Tensor, ...]:
         agent, family = self.agent, self.agent.family
+        if (own := observed_masks(observations_in(observations), agent.parts)) is not None:
+            masks = own if masks is None else own & masks
         if isinstance(self.action_space, spaces.Discrete):
             params = agent.params(observations, masks)
             return family.to_env(family.mode(params)), params.softmax(dim=1)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_softrl.agent.agent import Agent
 from sb3_softrl.agent.distributions import FORBIDDEN
+from sb3_softrl.agent.masks import MASK, observed_masks
 from sb3_softrl.agent.q_actions import Combinations
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.common.vec_normalize import observation_moments
@@ -21,13 +22,20 @@ def sample_observations(agent: Agent) -> Observations:
     rng, space, normalizer = np.random.default_rng(0), agent.observation_space, agent.vec_normalizer
     moments = {} if normalizer is None else observation_moments(normalizer)
     if isinstance(space, spaces.Dict):
-        return {key: _sample(part, moments.get(key), rng) for key, part in space.items()}
+        batch = {key: _sample(part, moments.get(key), rng) for key, part in space.items()}
+        if agent.parts and MASK in batch:  # Each row allows a choice of every part.
+            flags = rng.random((ROWS, batch[MASK][0].size)) > 0.5
+            for part in agent.parts:
+                flags[np.arange(ROWS), rng.integers(part.start, part.stop, ROWS) - agent.parts[-1].stop] = True
+            batch[MASK] = flags.reshape(batch[MASK].shape).astype(batch[MASK].dtype)
+        return batch
     return _sample(space, moments.get(""), rng)
 
 
 def sample_masks(agent: Agent, observations: Observations) -> np.ndarray:
     """Random masks that each leave an action which the prior allows."""
-    rng, family, params = np.random.default_rng(1), agent.family, agent.params(observations, None)
+    rng, family = np.random.default_rng(1), agent.family
+    params = agent.params(observations, observed_masks(observations, agent.parts))
     draws = np.where(params > FORBIDDEN / 2, rng.random(params.shape), -1)
     kept = np.stack([part.start + draws[:, part].argmax(axis=1) for part in family.parts], axis=1)
     masks = rng.random((ROWS, agent.parts[-1].stop)) > 0.5

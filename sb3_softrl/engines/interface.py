@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 
 from sb3_softrl.agent.batches import RolloutBatch, SoftFigures, SoftSteps
+from sb3_softrl.agent.mixture import LogisticMixture
 from sb3_softrl.agent.outputs import PolicyOutputs
 from sb3_softrl.agent.sequences import observations_in
 from sb3_softrl.common.arrays import Array
@@ -48,6 +49,9 @@ class Engine(ABC):
     """
 
     name: ClassVar[str]
+
+    #: Has ``propose`` and ``cross_entropy``, for SoftQL.
+    mixture: Any = LogisticMixture
 
     def __init__(self, agent: Any, balanced: bool) -> None:
         self.agent, self._balanced = agent, balanced
@@ -108,6 +112,11 @@ class Engine(ABC):
     @abstractmethod
     def step(self, loss: th.Tensor, max_grad_norm: float) -> None:
         """Update the weights that the loss depends on, unless it or its gradient is not finite."""
+
+    def step_along(self, slopes: Sequence[np.ndarray], outputs: Sequence[th.Tensor]) -> None:
+        """:meth:`step` on a loss whose gradients in the outputs of the last :meth:`forward` are known."""
+        terms = [(self.tensor(own.astype(np.float32)) * one).sum() for own, one in zip(slopes, outputs, strict=True)]
+        self.step(th.stack(terms).sum(), np.inf)
 
     @abstractmethod
     def update_targets(self, rate: float) -> None:
@@ -201,5 +210,5 @@ def checked(loss: Any, n_rows: int, weights: th.Tensor | None = None) -> th.Tens
     if not loss.requires_grad:
         raise ValueError("loss has no gradient: compute it from the tensors in `now`, without detach() or item()")
     if not loss.ndim and weights is not None and (weights != 1).any():
-        raise ValueError("With prioritized_replay=True, loss must return a number for each row, which is then weighted")
+        raise ValueError("loss must return a number for each row, since they are weighted, as with prioritized_replay")
     return loss if not loss.ndim else loss.mean() if weights is None else (weights * loss).mean()

@@ -1,143 +1,93 @@
 """
 Optuna search spaces. Each function takes a trial and returns constructor arguments.
 
-``softrl tune`` tells them two things through the trial's ``user_attrs``: ``fixed``, the keys that the user has set,
-which are not sampled, and ``reward_scale``, the unit of a temperature.
+They search near the untuned config: the parameter ``doublings_of_<key>`` multiplies that key's value by a power of two,
+and at 0 leaves it alone. ``softrl tune`` tells them what they need through the trial's ``user_attrs``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-
-def _unless_fixed(trial: BaseTrial, key: str, sample: Callable[[], Any]) -> dict[str, Any]:
-    fixed = trial.user_attrs.get("fixed", {})
-    return {key: fixed[key] if key in fixed else sample()}
-
-
-def _real(trial: BaseTrial, key: str, low: float, high: float, log: bool = True) -> dict[str, Any]:
-    return _unless_fixed(trial, key, lambda: trial.suggest_float(key, low, high, log=log))
+PREFIX = "doublings_of_"
+_REACH = 2
+# For these, what doubles is the horizon 1/(1 − x).
+_HORIZONS = ("gamma", "gae_lambda")
 
 
-def _whole(trial: BaseTrial, key: str, low: int, high: int, log: bool = False) -> dict[str, Any]:
-    return _unless_fixed(trial, key, lambda: trial.suggest_int(key, low, high, log=log))
-
-
-def _below_one(trial: BaseTrial, key: str, low: float, high: float) -> dict[str, Any]:
-    return _unless_fixed(trial, key, lambda: 1 - trial.suggest_float(f"one_minus_{key}", low, high, log=True))
-
-
-def _power_of_two(trial: BaseTrial, key: str, low: int, high: int, most: int = 2**62) -> dict[str, Any]:
-    return _unless_fixed(trial, key, lambda: min(most, 2 ** trial.suggest_int(f"log2_{key}", low, high)))
-
-
-def _per_reward(trial: BaseTrial, key: str, low: float, high: float) -> dict[str, Any]:
-    scale = trial.user_attrs.get("reward_scale", 1.0)
-    return _real(trial, key, low * scale, high * scale)
-
-
-def _common(trial: BaseTrial) -> dict[str, Any]:
-    return _below_one(trial, "gamma", 1e-4, 0.1) | _real(trial, "learning_rate", 3e-5, 1e-2)
-
-
-def _gae(trial: BaseTrial) -> dict[str, Any]:
-    return _below_one(trial, "gae_lambda", 1e-3, 0.2)
-
-
-def _minibatches(trial: BaseTrial, shortest_rollout: int, smallest_batch: int) -> dict[str, Any]:
-    rollout = _power_of_two(trial, "n_steps", shortest_rollout, 11)
-    return rollout | _power_of_two(trial, "batch_size", smallest_batch, 9, most=rollout["n_steps"])
-
-
-def _replay(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_unless_fixed(trial, "policy_kwargs", lambda: {"net_arch": [2 ** trial.suggest_int("log2_width", 6, 8)] * 2}),
-        **_per_reward(trial, "temperature", 1e-3, 1.0),
-        **_power_of_two(trial, "batch_size", 5, 8),
-    }
+def _near(trial: BaseTrial, **defaults: Any) -> dict[str, Any]:
+    """``defaults`` stand for the values that the config leaves to the class. One of 0 or "auto" is not searched."""
+    config, fixed, settings = trial.user_attrs.get("config", {}), trial.user_attrs.get("fixed", {}), {}
+    for key, default in {"gamma": 0.99, **defaults}.items():
+        start = default if config.get(key) is None else config[key]
+        falls = isinstance(start, str) and start.startswith("lin_")
+        start = float(start[4:]) if falls else start
+        if key in fixed or type(start) not in (int, float) or start <= 0 or (key in _HORIZONS and start >= 1):
+            continue
+        # Looking far beyond an episode's end changes nothing.
+        ample = key == "gamma" and 1 / (1 - start) >= 2 * trial.user_attrs.get("episode_steps", float("inf"))
+        if not (doublings := trial.suggest_int(PREFIX + key, -_REACH - ample, 0 if ample else _REACH)):
+            continue
+        if key in _HORIZONS:
+            settings[key] = max(round(1 - (1 - start) / 2**doublings, 6), 0.0)
+        elif type(default) is int:
+            settings[key] = max(round(start * 2**doublings), 2 if key in ("batch_size", "n_particles") else 1)
+        else:
+            settings[key] = f"lin_{start * 2**doublings:g}" if falls else start * 2.0**doublings
+    return settings
 
 
 def reinforce(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_power_of_two(trial, "n_steps", 6, 11),
-        **_per_reward(trial, "ent_coef", 1e-6, 0.05),
-    }
+    return _near(trial, learning_rate="lin_5e-3", n_steps=400, ent_coef=0.0)
 
 
 def soft_pg(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_gae(trial),
-        **_power_of_two(trial, "n_steps", 2, 8),
-        **_per_reward(trial, "temperature", 1e-4, 0.3),
-        **_real(trial, "vf_coef", 0.1, 1.0, log=False),
-    }
+    return _near(trial, learning_rate="lin_3e-3", n_steps=128, gae_lambda=0.9, temperature="auto")
 
 
 def kl_ppo(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_gae(trial),
-        **_minibatches(trial, 5, 5),
-        **_whole(trial, "n_epochs", 3, 20),
-        **_real(trial, "kl_target", 1e-3, 0.1),
-    }
+    return _near(
+        trial, learning_rate="lin_2e-3", n_steps=1024, batch_size=64, n_epochs=10, gae_lambda=0.95, kl_target="auto"
+    )
 
 
 def ppo(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_gae(trial),
-        **_minibatches(trial, 5, 5),
-        **_whole(trial, "n_epochs", 3, 20),
-        **_real(trial, "clip_range", 0.1, 0.4, log=False),
-        **_real(trial, "ent_coef", 1e-6, 0.05),
-    }
+    return _near(
+        trial,
+        learning_rate=3e-4,
+        n_steps=2048,
+        batch_size=64,
+        n_epochs=10,
+        gae_lambda=0.95,
+        clip_range=0.2,
+        ent_coef=0.0,
+    )
 
 
 def kl_trpo(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_gae(trial),
-        **_minibatches(trial, 7, 6),
-        **_real(trial, "target_kl", 1e-3, 0.1),
-        **_whole(trial, "n_critic_updates", 5, 30),
-        **_real(trial, "cg_damping", 0.01, 0.3),
-    }
+    return _near(
+        trial, learning_rate=1e-3, n_steps=1024, gae_lambda=0.93, target_kl="auto", n_critic_updates=10, cg_damping=0.1
+    )
 
 
 def soft_dqn(trial: BaseTrial) -> dict[str, Any]:
-    (train_freq,) = _power_of_two(trial, "train_freq", 0, 8).values()
-
-    def gradient_steps() -> int:
-        steps, unit = train_freq if isinstance(train_freq, tuple | list) else (train_freq, "step")
-        if unit != "step":
-            return -1  # as many as the episodes had steps
-        return max(1, steps // 2 ** trial.suggest_int("log2_steps_per_update", 0, 3))
-
-    return {
-        **_common(trial),
-        **_replay(trial),
-        "train_freq": train_freq,
-        **_unless_fixed(trial, "gradient_steps", gradient_steps),
-        **_whole(trial, "target_update_interval", 10, 5000, log=True),
-        **_whole(trial, "n_steps", 1, 5),
-    }
+    return _near(
+        trial,
+        learning_rate="lin_2e-3",
+        batch_size=128,
+        gradient_steps=4,
+        target_update_interval=128,
+        n_steps=8,
+        temperature="auto",
+    )
 
 
 def soft_ac(trial: BaseTrial) -> dict[str, Any]:
-    return {**_common(trial), **_replay(trial), **_real(trial, "tau", 1e-3, 0.05), **_whole(trial, "n_steps", 1, 5)}
+    return _near(trial, learning_rate="lin_1e-3", batch_size=64, gradient_steps=4, tau=0.01, temperature="auto")
 
 
 def soft_ql(trial: BaseTrial) -> dict[str, Any]:
-    return {
-        **_common(trial),
-        **_replay(trial),
-        **_real(trial, "tau", 1e-3, 0.05),
-        **_power_of_two(trial, "n_particles", 3, 5),
-    }
+    return _near(trial, learning_rate=1e-3, batch_size=64, tau=0.005, n_particles=16, temperature="auto")

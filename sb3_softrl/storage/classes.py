@@ -30,6 +30,7 @@ _STOCK = {
     "mixture": ("sb3_softrl.agent.mixture_policy", "MixturePolicy MixtureCnnPolicy MixtureMultiInputPolicy"),
     "gaussian": ("sb3_softrl.agent.gaussian_policy", "GaussianPolicy GaussianCnnPolicy GaussianMultiInputPolicy"),
     "layers": (f"{_SB3}.common.torch_layers", "FlattenExtractor NatureCNN CombinedExtractor"),
+    "extractors": ("sb3_softrl.agent.extractors", "AnyImageCNN AnyImageCombinedExtractor"),
     "buffers": (f"{_SB3}.common.buffers", "RolloutBuffer DictRolloutBuffer ReplayBuffer DictReplayBuffer"),
     "her": (_SB3, "HerReplayBuffer"),
     "schedules": (f"{_SB3}.common.utils", "ConstantSchedule FloatSchedule LinearSchedule"),

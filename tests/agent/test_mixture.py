@@ -5,6 +5,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from sb3_softrl.agent.mixture import UNIFORM_SHARE, LogisticMixture, output_bounds
+from sb3_softrl.engines.fast import proposals
 
 LOGITS = np.array([0.5, -1.0, 0.0])
 LOCATIONS = np.array([[-0.6, 1.0], [0.2, -0.3], [1.0, 0.0]])
@@ -44,3 +45,15 @@ def test_extreme_parameters_and_quantiles_stay_finite_and_in_the_box():
     assert actions.abs().max() <= 1
     assert log_probs.isfinite().all() and params.grad.isfinite().all()
     assert log_probs.min() >= np.log(UNIFORM_SHARE / 8) - 1e-5
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_kernels_draw_and_differentiate_as_the_formulas_do(size):
+    rng, (low, high) = np.random.default_rng(0), output_bounds(4, size)
+    params = rng.uniform(low - 0.5, high + 0.5, (9, *low.shape)).clip(low, high).astype(np.float32)
+    points, weights = rng.random((9, 20, 1 + size), np.float32), rng.random((9, 20), np.float32)
+    actions, log_probs = proposals.propose(params, points)
+    np.testing.assert_allclose(actions, LogisticMixture(params).transform(points), atol=1e-4)
+    np.testing.assert_allclose(log_probs, LogisticMixture(params).log_prob(actions), atol=1e-4)
+    results = [np.append(*one.cross_entropy(params, actions, weights)[::-1]) for one in (proposals, LogisticMixture)]
+    np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-3)

@@ -39,8 +39,10 @@ def gaussian_prior(env, mean, deviation, temperature=0.0):
 
 
 @pytest.mark.parametrize("kind", [None, "uniform", "clipped", "squashed"])
-@pytest.mark.parametrize("layer_norm", [False, True])
-def test_the_kernels_update_is_that_of_autograd_and_of_a_loss_on_the_fast_engine(kind, layer_norm):
+@pytest.mark.parametrize(("layer_norm", "temperature"), [(False, 0.7), (True, "auto")])
+def test_the_kernels_update_is_that_of_autograd_and_of_a_loss_on_the_fast_engine(kind, layer_norm, temperature):
+    """With "auto" and no termination, Q is the critics' mean. The second of the three steps spares the actor."""
+
     class Own(SoftAC):
         def loss(self, now, batch):
             return super().loss(now, batch)
@@ -52,7 +54,7 @@ def test_the_kernels_update_is_that_of_autograd_and_of_a_loss_on_the_fast_engine
         # Plain gradients, nearly: with a large ε, Adam's step is proportional to them.
         network = {"net_arch": {"pi": [8], "qf": [32, 130]}, "layer_norm": layer_norm, "optimizer_kwargs": {"eps": 10}}
         settings = {"learning_starts": 19, "batch_size": 75, "gradient_steps": 3, "tau": 0.5, "n_steps": 2}
-        settings |= {"temperature": 0.7, "learning_rate": 0.1, "autoscale": False, "policy_kwargs": network}
+        settings |= {"temperature": temperature, "learning_rate": 0.1, "autoscale": False, "policy_kwargs": network}
         model = cls("MlpPolicy", env, buffer_size=99, prior=prior, engine=engine, seed=0, **settings)
         before = weights(model)
         return weights(model.learn(20)) - before, model.logger.name_to_value

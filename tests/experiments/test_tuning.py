@@ -5,18 +5,20 @@ import sys
 
 import gymnasium as gym
 import numpy as np
-import optuna
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_softrl.cli import main
 from sb3_softrl.experiments import ExperimentError, Run, errors, train, tune
+from sb3_softrl.experiments.runs.episodes import RandomPlayer
 from sb3_softrl.experiments.runs.options import RunOptions
 from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.experiments.sweeps import jobs, pools
-from sb3_softrl.experiments.tuning.rehearsal import _allowed_action, _reward_scale, rehearse
+from sb3_softrl.experiments.tuning.rehearsal import _reward_scale, rehearse
 from sb3_softrl.experiments.tuning.study import Study, Trial
 from sb3_softrl.plugins import get_algorithm, list_algorithms
 from tests.experiments.toys import MODULE, PLAIN, ROOT, SMALL, dawdle, dawdler, forget, pay_space
+from tests.support import Noise
 
 TINY = {"conf_file": PLAIN, "gym_packages": [MODULE], "hyperparams": SMALL, "episodes": 1, "eval_episodes": 1}
 TINY |= {"seeds": 1, "finalists": 1, "jobs": 1}
@@ -68,9 +70,8 @@ def test_trials_get_the_masks_and_keep_the_keys_of_params(algo, tmp_path, starte
     result = tune(algo, "OwnMasks-v0", trials=1, log_folder=tmp_path, **options)
     assert [row["mean_return"] for row in table(tmp_path)] == ["3.0", "3.0"], "a forbidden action would raise"
     config = result.finalists[1][0].run.config
-    assert (config["n_steps"], config["batch_size"], config["gamma"]) == (8, 8, 0.5)
-    assert config["learning_rate"] == result.study.trials[1].params["learning_rate"]
-    assert not result.study.trials[1].params.keys() & {"log2_n_steps", "n_epochs", "one_minus_gamma"}
+    assert (config["n_steps"], config["n_epochs"], config["gamma"]) == (8, 1, 0.5)
+    assert not result.study.trials[1].params.keys() & {f"doublings_of_{key}" for key in options["hyperparams"]}
 
 
 @pytest.mark.slow
@@ -138,14 +139,24 @@ def test_the_sampler_is_seeded_learns_from_the_record_and_avoids_what_fails(tmp_
     assert (xs[20:] > 0.5).mean() <= 0.3, "uniform samples give 0.5"
 
 
-def test_temperatures_are_sampled_in_units_of_the_reward():
+def test_a_rehearsal_measures_the_rewards_and_the_episodes():
     plan, _ = plan_run(RunOptions("soft_dqn", f"{MODULE}:OwnMasks-v0", conf_file=PLAIN, env_kwargs={"pay": -500}))
-    assert rehearse(plan) == 500
-    trial = optuna.create_study().ask()
-    trial.set_user_attr("reward_scale", 500)
-    trial.set_user_attr("fixed", {"train_freq": (1, "episode")})
-    assert get_algorithm("soft_dqn").search_space(trial)["gradient_steps"] == -1
-    assert (trial.distributions["temperature"].low, trial.distributions["temperature"].high) == (0.5, 500)
+    assert rehearse(plan) == (500, 3)
+
+
+def test_the_first_trials_differ_from_the_best_so_far_in_two_keys_and_gamma_suits_the_episodes(tmp_path):
+    study = Study(tmp_path, {"seed": 0}, 1.0, [Trial(0, state="finished", mean_return=0.0)])
+    hints = {"config": {"learning_rate": 1e-3, "gamma": 0.99, "kl_target": "auto"}, "episode_steps": 30}
+    for number in range(1, 14):
+        best = study.ranking()[0].params
+        trial, settings = study.suggest(get_algorithm("kl_ppo").search_space, hints)
+        moves = [abs(value - best.get(name, 0)) for name, value in trial.params.items()]
+        assert sorted(moves) == [0, 0, 0, 0, 1, 1] or number > 10
+        assert settings.get("gamma", 0.99) <= 0.99 and "kl_target" not in settings
+        assert settings.get("learning_rate", 1e-3) == 1e-3 * 2 ** trial.params["doublings_of_learning_rate"]
+        trial.state, trial.mean_return = "finished", settings.get("n_epochs", 10) - 10.0
+        study.trials.append(trial)
+    assert len({str(trial.params) for trial in study.trials}) == 14 and study.ranking()[0].mean_return > 0
 
 
 @pytest.mark.parametrize(
@@ -165,7 +176,8 @@ def test_a_rewards_offset_counts_only_if_episodes_differ_in_length(rewards, ends
     ],
 )
 def test_random_play_keeps_to_the_masks(space, mask, action):
-    assert _allowed_action(space, np.array(mask), np.random.default_rng(0)).tolist() == [action]
+    (env := Noise(action_space=space)).action_masks = lambda: mask
+    assert RandomPlayer(DummyVecEnv([lambda: env]), 0).predict(None)[0].tolist() == [action]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import inspect
 import shutil
 import subprocess
 import sys
@@ -138,5 +139,10 @@ def test_samples_of_a_search_space_build_the_class_and_can_be_replayed(name):
         trial = study.ask()
         arguments = spec.search_space(trial)
         model = spec.cls("MlpPolicy", "Pendulum-v1" if name in ("soft_ac", "soft_ql") else "CartPole-v1", **arguments)
-        assert model.gamma == 1 - trial.params["one_minus_gamma"]
+        assert 1 - model.gamma == pytest.approx(0.01 / 2 ** trial.params["doublings_of_gamma"])
+        for key in arguments.keys() & {"batch_size", "tau", "n_epochs", "gradient_steps", "n_critic_updates"}:
+            default = inspect.signature(spec.cls).parameters[key].default
+            assert arguments[key] == pytest.approx(
+                default * 2 ** trial.params[f"doublings_of_{key}"], abs=0.5 * (default > 1)
+            )
         assert spec.search_space(optuna.trial.FixedTrial(trial.params)) == arguments

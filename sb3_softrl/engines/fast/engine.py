@@ -13,6 +13,7 @@ from sb3_softrl.common.arrays import Array, as_numpy
 from sb3_softrl.common.errors import require_finite
 from sb3_softrl.common.observations import Observations
 from sb3_softrl.engines.coverage import Fingerprint, weights_of
+from sb3_softrl.engines.fast import proposals
 from sb3_softrl.engines.fast.columns import Columns, plain
 from sb3_softrl.engines.fast.flat import FlatWeights
 from sb3_softrl.engines.fast.flat_optimizer import FlatOptimizer
@@ -29,7 +30,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 class FastEngine(Engine):
-    name = "numpy"
+    name, mixture = "numpy", proposals
 
     def __init__(self, agent: Any, balanced: bool) -> None:
         super().__init__(agent, balanced)
@@ -111,10 +112,19 @@ class FastEngine(Engine):
                         actions.backward(th.from_numpy(slopes).view(actions.shape), retain_graph=True)
         self._optimizer.step(self._optimizer.rule(max_grad_norm), reached)
 
+    def step_along(self, slopes: Sequence[np.ndarray], outputs: Sequence[th.Tensor]) -> None:
+        cuts, self._cuts = self._cuts[-len(outputs) :], []
+        self._optimizer.gradient.fill(0)
+        for (network, traces, *_), own in zip(cuts, slopes, strict=True):
+            network.pull_back(traces, own)
+        self._optimizer.step(self._optimizer.rule(np.inf), np.logical_or.reduce([cut[0].tensors for cut in cuts]))
+
     def update_targets(self, rate: float) -> None:
         for name, target in self._networks.items():
             if name.endswith(TARGET):
-                target.vector.lerp_(self._networks[name.removesuffix(TARGET)].vector, rate)
+                self._kernels.follow(
+                    target.mlp.weights, self._networks[name.removesuffix(TARGET)].mlp.weights, float(rate)
+                )
         self._target_weights.mark_changed()
 
     def weights(self, name: str) -> np.ndarray:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch as th
 from torch import nn
 
 from sb3_softrl.agent.edges import Edge, Frame
@@ -56,7 +55,6 @@ class CompiledNetwork:
         scratch = aligned_zeros((2 * height + 4 * self.n_outputs + 7) * width)
         units = np.zeros((3, table["n_in"][0])), np.zeros((2, n_out), np.float32)
         self.mlp = mlp.Mlp(table, flat.data[span], gradient[span], categories, sources, *units, scratch, height, width)
-        self.vector = th.from_numpy(self.mlp.weights)
         #: The most rows for one call of a kernel.
         self.piece = max(1, _WORK // int(table["n_in"] @ table["n_out"]) // width) * width
 

@@ -17,7 +17,8 @@ class SoftStepper:
         actor, one, other = (networks[name] for name in ("actor", "q0", "q1"))
         self._nets = [net.mlp for net in (actor, one, other, networks["q0" + TARGET], networks["q1" + TARGET])]
         self._kernel, self._columns, self._optimizer = compiling.load().add_soft_actor_critic, columns, optimizer
-        self._tensors, self._piece = actor.tensors | one.tensors | other.tensors, min(actor.piece, one.piece)
+        self._tensors = one.tensors | other.tensors, actor.tensors | one.tensors | other.tensors
+        self._piece = min(actor.piece, one.piece)
         chunk = min(net.width for net in self._nets)
         joined = np.zeros((chunk, len(one.mlp.categories)), np.float32)
         self._room = joined, np.zeros((3 + one.n_actions, chunk), np.float32)
@@ -30,7 +31,9 @@ class SoftStepper:
     def step(self, steps: SoftSteps, temperature: float, bounds: tuple[float, float]) -> SoftFigures:
         size, optimizer = len(steps.rewards), self._optimizer
         arrays = plain(steps.actions, 2), plain(steps.rewards), plain(steps.discounts), plain(steps.weights)
-        settings = Settings(float(temperature), steps.here.prior.squashed, *bounds)
+        settings = Settings(
+            float(temperature), steps.here.prior.squashed, *bounds, steps.trains_actor, steps.lowest_critic
+        )
         inputs = *self._nets, self._states(steps.here), self._states(steps.there), *arrays, settings
         optimizer.gradient.fill(0)
         sums = [
@@ -39,5 +42,5 @@ class SoftStepper:
         ]
         figures = SoftFigures(*(sums[0] if len(sums) == 1 else map(sum, zip(*sums, strict=True))))
         require_finite("loss", figures.critic_loss + figures.actor_loss)
-        optimizer.step(optimizer.rule(np.inf), self._tensors)
+        optimizer.step(optimizer.rule(np.inf), self._tensors[steps.trains_actor])
         return figures

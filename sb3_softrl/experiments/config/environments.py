@@ -85,9 +85,9 @@ def is_atari(spec: EnvSpec) -> bool:
     return "AtariEnv" in str(spec.entry_point)
 
 
-def is_evaluated_deterministically(spec: EnvSpec) -> bool:
-    """As in the zoo: in Atari and MiniGrid a deterministic policy gets stuck, so actions are sampled."""
-    return not is_atari(spec) and "minigrid" not in str(spec.entry_point)
+def is_evaluated_deterministically(spec: EnvSpec, limits: Any) -> bool:
+    """As in the zoo, not in Atari and MiniGrid, where the mode gets stuck. And it is the samples that keep limits."""
+    return not (limits or is_atari(spec) or "minigrid" in str(spec.entry_point))
 
 
 def insists_on_masks(cls: Any) -> bool:

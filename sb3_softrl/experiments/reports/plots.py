@@ -12,6 +12,7 @@ from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, printable, require
 from sb3_softrl.experiments.runs.folder import Run, make_folder
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
+from sb3_softrl.experiments.runs.verdict import RANDOM, format_return, is_rising
 
 _RETURN = "Return (line: training, dots: evaluation)"
 _BETA, _TAU = "KL coefficient β", "Temperature τ"
@@ -24,6 +25,8 @@ _PANELS = {
     _TAU: {"train/temperature": 1, "train/ent_coef": 1},
 }
 _MAX_POINTS = 400
+# The share of a run's steps whose returns may be left below the axis.
+_START = 0.2
 
 
 def new_figure(panels: int, columns: int) -> tuple[Any, list[Any]]:
@@ -61,6 +64,17 @@ def save_figure(figure: Any, labels: list[str], path: Path) -> None:
     make_folder(path.parent)
     with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=120)
+
+
+def leave_out_bad_start(panel: Any, floor: float = math.inf) -> None:
+    """Cut the axis if the first returns, or ``floor``, lie so far below the rest that they would flatten it."""
+    if not (lines := [line.get_xydata() for line in panel.get_lines()]):
+        return
+    late = np.concatenate([line[line[:, 0] >= _START * line[-1, 0], 1] for line in lines])
+    lowest, top = min(floor, *(line[:, 1].min() for line in lines)), max(line[:, 1].max() for line in lines)
+    span = max(top - late.min(), abs(top))
+    if span and lowest < late.min() - 2 * span:
+        panel.set_ylim(late.min() - 0.3 * span, top + 0.05 * span)
 
 
 def _thinned(curve: Curve) -> Curve:
@@ -117,6 +131,17 @@ def plot(
             panel.sharex(axes[0])
     for index, curves in enumerate(logged):
         if "eval/mean_reward" in curves:
-            axes[0].scatter(*curves["eval/mean_reward"], s=14, color=line_style(index)["color"], zorder=3)
-    save_figure(figure, _labels(opened), path)
+            axes[0].plot(*curves["eval/mean_reward"], "o", markersize=3.5, color=line_style(index)["color"], zorder=3)
+    at_random = [curves[RANDOM][1][-1] for curves in logged if RANDOM in curves]
+    leave_out_bad_start(axes[0], min(at_random, default=math.inf))
+    labels = _labels(opened)
+    for index, (run, curves) in enumerate(zip(opened, logged, strict=True)):
+        notes = {True: ["still rising"], False: ["no longer rising"], None: []}[is_rising(run.path)]
+        if RANDOM in curves:
+            axes[0].axhline(
+                level := curves[RANDOM][1][-1], color=line_style(index)["color"], linewidth=0.8, dashes=(1, 3)
+            )
+            notes.append(f"dotted: random actions, {format_return(level)}")
+        labels[index] += f" ({'; '.join(notes)})" if notes else ""
+    save_figure(figure, labels, path)
     return path

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.common.info import means_of
 from sb3_softrl.experiments.config.hyperparameters import class_defaults
 from sb3_softrl.experiments.errors import ExperimentError, check_count, describe, is_from_users_code, printable, require
 from sb3_softrl.experiments.reports.aggregates import bootstrap_interval, interquartile_mean
-from sb3_softrl.experiments.reports.plots import line_style, new_figure, save_figure
+from sb3_softrl.experiments.reports.plots import leave_out_bad_start, line_style, new_figure, save_figure
 from sb3_softrl.experiments.reports.tables import csv_table, markdown_table, markdown_text
 from sb3_softrl.experiments.runs.folder import Run, make_folder, run_folders
 from sb3_softrl.experiments.runs.logs import Curve, read_curves
@@ -66,16 +67,18 @@ def report(folder: str | os.PathLike[str], output: str | os.PathLike[str] | None
     text = ""
     if groups:
         text += f"{markdown_table([_readable(row) for row in summaries], text_columns=2)}\n{_legend(groups)}\n\n"
+        text += _info_table(groups)
     if _draw(groups, target / "report.png"):
         text += "![Training return: the IQM over seeds and its 95% interval](report.png)\n\n"
     if left_out:
         notes = (markdown_text(f"{path.relative_to(root).as_posix()}: {reason}") for path, reason in left_out)
         text += "Left out:\n\n" + "".join(f"- run {note}\n" for note in notes)
     per_seed = [
-        {"env": group.env, "algorithm": group.label, "seed": run.seed, **vars(score)}
+        {"env": group.env, "algorithm": group.label, "seed": run.seed, **vars(score), **_numbers([score])}
         for group in groups
         for run, score in group.runs
     ]
+    per_seed = [{key: cell for key, cell in row.items() if key != "info"} for row in per_seed]
     files = {"scores.csv": csv_table(per_seed), "report.csv": csv_table(summaries), "report.md": text.rstrip() + "\n"}
     for name, content in files.items():
         with atomic_write(target / name) as file:
@@ -180,7 +183,31 @@ def _summarise(group: _Group) -> dict[str, Any]:
         "iqm_low": float(interval[0]) if interval else None,
         "iqm_high": float(interval[1]) if interval else None,
         "wall_time": float(np.median(times)) if times else None,
+        **_numbers([score for _, score in group.runs]),
     }
+
+
+def _numbers(scores: list[RunScore]) -> dict[str, float]:
+    """The means of what the env's info held, by their column's name."""
+    rows = (
+        {f"info/{key}/{kind}": mean for key, own in score.info.items() for kind, mean in own.items()}
+        for score in scores
+    )
+    return means_of(rows)
+
+
+def _info_table(groups: list[_Group]) -> str:
+    rows = []
+    for group in groups:
+        means = _numbers([score for _, score in group.runs])
+        for key in dict.fromkeys(key for _, score in group.runs for key in score.info):
+            cells = {
+                name: means.get(f"info/{key}/{kind}")
+                for name, kind in (("episode's sum", "sum"), ("last step", "last"))
+            }
+            shown = {name: "n/a" if mean is None else _number(mean) for name, mean in cells.items()}
+            rows.append({"env": group.env, "algorithm": group.label, "info": key, **shown})
+    return f"{markdown_table(rows, text_columns=3)}\n" if rows else ""
 
 
 def _number(value: float) -> str:
@@ -234,5 +261,7 @@ def _draw(groups: list[_Group], path: Path) -> bool:
         panel.plot(steps, interquartile_mean(returns), marker="." if len(steps) == 1 else None, linewidth=1.3, **style)
         if interval := bootstrap_interval(returns, resamples=2000):
             panel.fill_between(steps, *interval, color=style["color"], alpha=0.2, linewidth=0)
+    for panel in axes:
+        leave_out_bad_start(panel)
     save_figure(figure, labels, path)
     return True

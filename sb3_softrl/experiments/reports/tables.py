@@ -20,8 +20,9 @@ def _csv_cell(value: Any) -> Any:
 def csv_table(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(rows[:1])  # the first row's keys are the header
-    writer.writerows(map(_csv_cell, row.values()) for row in rows)
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    writer.writerows([keys] if rows else [])
+    writer.writerows([_csv_cell(row.get(key)) for key in keys] for row in rows)
     return text.getvalue()
 
 

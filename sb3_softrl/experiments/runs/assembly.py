@@ -37,7 +37,7 @@ from sb3_softrl.experiments.config.keywords import Keywords, constructors
 from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame, blame_setting, is_from_users_code
-from sb3_softrl.experiments.runs.checkpoints import has_own_buffer, resume_buffer
+from sb3_softrl.experiments.runs.checkpoints import has_own_buffer, resume_buffer, sizes_at_the_end
 from sb3_softrl.experiments.runs.episodes import with_time_limit
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, folder_name, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.hardware import check_device
@@ -84,7 +84,7 @@ def assemble(
     checkpoint = run.path / CHECKPOINT
     state = (read_state(checkpoint) if checkpoint.exists() else None) or {}
     step = state.get("timesteps", 0)
-    rewind_logs(run.path, state.get("log_sizes", {}), step)
+    rewind_logs(run.path, state.get("log_sizes", sizes_at_the_end(run) if state else {}), step)
     # With the original seed, a resumed run would replay its first episodes.
     seed = int(np.random.SeedSequence([run.seed, step]).generate_state(1)[0]) if step else run.seed
     set_random_seed(seed)
@@ -126,7 +126,7 @@ def assemble(
         mininterval=0.1 if sys.stderr.isatty() else 30.0,  # a log file needs no ten lines a second
     )
     resources.callback(bar.close)
-    referee = referee or Referee(spec is None or is_evaluated_deterministically(spec))
+    referee = referee or Referee(spec is None or is_evaluated_deterministically(spec, run.config.get("limits")))
     learn = model.learn if data is None or method == "learn" else trainer(model, method, data)
     return model, learn, Supervisor(run, eval_env, referee, bar, state.get("wall_time", 0.0)), callbacks
 

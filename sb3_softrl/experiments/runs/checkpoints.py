@@ -4,6 +4,7 @@ Write the files from which a run resumes, and those that it leaves when it ends.
 The model always goes first. A replay buffer is far larger, and a run can go on without one.
 """
 
+import dataclasses
 import errno
 import logging
 import pickle
@@ -16,11 +17,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.atomic import atomic_write
+from sb3_softrl.experiments.config.yaml_files import write_mapping
 from sb3_softrl.experiments.errors import ExperimentError, blame, describe
-from sb3_softrl.experiments.runs.folder import Run, settings_dir
+from sb3_softrl.experiments.runs.folder import SCORE, Run, read_json, settings_dir, write_json
 from sb3_softrl.experiments.runs.logged import method_of
 from sb3_softrl.experiments.runs.logs import log_sizes
-from sb3_softrl.experiments.runs.model_files import CHECKPOINT, save_model
+from sb3_softrl.experiments.runs.model_files import CHECKPOINT, read_state, save_model
 from sb3_softrl.storage.replay_file import read_buffer, write_buffer
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ NORMALIZER = "vecnormalize.pkl"
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _BUFFER = "checkpoint_replay_buffer_{}_steps.pkl"
+_MOST_REFILLED = 20_000
 
 
 def has_own_buffer(model: BaseAlgorithm, run: Run) -> bool:
@@ -100,14 +103,51 @@ def save_final(model: BaseAlgorithm, run: Run, wall_time: float) -> None:
         _save_buffer(model, run.path / REPLAY_BUFFER, for_the_zoo=True)
 
 
+def reopen(run: Run, more_steps: int) -> Run:
+    """Make a finished run an unfinished one with a larger budget. Its final model stays, as the copy of its step."""
+    state, record = read_state(run.model_path), settings_dir(run) / "run.json"
+    if state is None:
+        raise ExperimentError(f"{run.model_path} is not the model that the run saved; start from it with -i")
+    step = state["timesteps"]
+    longer = dataclasses.replace(
+        run, config=run.config | {"n_timesteps": step + more_steps}, args=run.args | {"n_timesteps": step + more_steps}
+    )
+    write_json(record, read_json(record) | {"log_sizes": log_sizes(run.path)})
+    with atomic_write(run.path / CHECKPOINT) as file:
+        file.write(run.model_path.read_bytes())
+    write_mapping(settings_dir(run) / "config.yml", longer.config)
+    write_mapping(settings_dir(run) / "args.yml", longer.args)
+    (run.path / SCORE).unlink(missing_ok=True)
+    run.model_path.replace(run.path / f"rl_model_{step}_steps.zip")
+    if (run.path / REPLAY_BUFFER).exists():
+        (run.path / REPLAY_BUFFER).replace(run.path / _BUFFER.format(step))
+    return longer
+
+
+def sizes_at_the_end(run: Run) -> dict[str, int]:
+    """Of the logs, for a checkpoint that was the final model."""
+    return read_json(settings_dir(run) / "run.json").get("log_sizes", {})
+
+
+def refill_buffer(model: Any, run: Run) -> None:
+    """Without its replay buffer a trained model would forget, so it first plays for a while and learns nothing."""
+    if not has_own_buffer(model, run) or model.replay_buffer.size() or model.num_timesteps <= model.learning_starts:
+        return
+    steps = min(
+        model.num_timesteps, model.buffer_size, (run.config["n_timesteps"] - model.num_timesteps) // 5, _MOST_REFILLED
+    )
+    steps = max(steps, min(model.learning_starts, run.config["n_timesteps"] - model.num_timesteps))
+    logger.warning("The checkpoint has no replay buffer: the model plays %s steps before it learns again", f"{steps:,}")
+    gradient_steps, model.gradient_steps = model.gradient_steps, 0
+    model.learn(steps, reset_num_timesteps=False, log_interval=None)
+    model.gradient_steps = gradient_steps
+
+
 def resume_buffer(model: OffPolicyAlgorithm, run: Run, safe: bool) -> None:
-    """Give a checkpoint's model its replay buffer, or else an earlier one, or else time to fill a new one."""
+    """Give a checkpoint's model its replay buffer, or else an earlier one, if there is any."""
     buffers, step = _buffers(run.path), model.num_timesteps
     newest = max((one for one in buffers if one <= step), default=None)
     if newest is None:
-        steps = run.config.get("learning_starts", 0)
-        logger.warning("The checkpoint has no replay buffer: a new one is filled for %d steps before learning", steps)
-        model.learning_starts = step + steps
         return
     if newest < step:
         logger.warning("The checkpoint has no replay buffer of its own: using that of step %s", f"{newest:,}")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,14 @@ import numpy as np
 from scipy import stats
 
 from sb3_softrl.experiments.config.environments import close_env, is_evaluated_deterministically
-from sb3_softrl.experiments.errors import blame, check_count
-from sb3_softrl.experiments.runs.episodes import play
+from sb3_softrl.experiments.errors import blame, check_count, printable
+from sb3_softrl.experiments.runs.episodes import play, random_return
 from sb3_softrl.experiments.runs.hardware import limited_threads
 from sb3_softrl.experiments.runs.restoring import find_model, restore
+from sb3_softrl.experiments.runs.verdict import format_return, is_rising, trend
 from sb3_softrl.experiments.runs.video import check_video, filming
 
-
-def format_return(value: float) -> str:
-    """With two decimals, or more where the env's units are small."""
-    return f"{value:.3g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
+_KINDS = {"sum": "summed over an episode", "last": "at its last step"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,9 @@ class Evaluation:
     :param seed: The seed of the env and of the sampling.
     :param returns: Each episode's undiscounted return, in the env's own units.
     :param lengths: Each episode's length.
+    :param info: For each number in the env's ``info``, the mean of an episode's ``"sum"`` and of its ``"last"`` value.
+    :param random_mean: The mean return of random actions, over as many episodes.
+    :param rising: Whether the return in training was still rising when the run ended. None if that is not known.
     """
 
     model: Path
@@ -45,6 +46,9 @@ class Evaluation:
     seed: int
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
+    info: dict[str, dict[str, float]] = field(default_factory=dict)
+    random_mean: float | None = None
+    rising: bool | None = None
 
     @property
     def mean(self) -> float:
@@ -72,6 +76,9 @@ class Evaluation:
             "confidence_interval": None if self.confidence_interval is None else list(self.confidence_interval),
             "returns": list(self.returns),
             "lengths": list(self.lengths),
+            "info": self.info,
+            "random_mean": self.random_mean,
+            "rising": self.rising,
         }
 
     def __str__(self) -> str:
@@ -79,7 +86,13 @@ class Evaluation:
         spread = "1 episode" if interval is None else "95% CI {} to {}, ".format(*map(format_return, interval))
         count = "" if interval is None else f"{len(self.returns)} episodes"
         actions = "deterministic" if self.deterministic else "sampled"
-        return f"{self.env}: mean return {format_return(self.mean)} ({spread}{count}, {actions} actions)"
+        lines = [f"{self.env}: mean return {format_return(self.mean)} ({spread}{count}, {actions} actions)"]
+        lines += [] if self.random_mean is None else [f"Random actions earn {format_return(self.random_mean)}."]
+        lines += [] if self.rising is None else [trend(self.rising)]
+        for key, own in self.info.items():
+            means = (f"{format_return(mean)} {_KINDS[kind]}" for kind, mean in own.items())
+            lines.append(f"info[{key!r}]: {', '.join(means)}")
+        return "\n".join(map(printable, lines))
 
 
 def evaluate(
@@ -97,16 +110,18 @@ def evaluate(
     gym_packages: Sequence[str] = (),
     device: str = "auto",
     num_threads: int = -1,
+    baseline: bool = True,
 ) -> Evaluation:
     """
     Play episodes with the model and env that :func:`load_run` gives, and that its arguments describe.
 
     :param path: A run folder, ours or rl_zoo3's, or a model's zip.
     :param episodes: How many episodes to play.
-    :param deterministic: False samples the actions. None does so for Atari and MiniGrid only, as the zoo does.
+    :param deterministic: False samples the actions. None does so under limits, and in Atari and MiniGrid.
     :param seed: The seed of the env and of the sampling.
     :param video: A ``.mp4``, ``.webm`` or ``.gif`` file that receives all the episodes.
     :param num_threads: Threads for PyTorch and BLAS; -1 leaves them alone.
+    :param baseline: Also play as many episodes with random actions.
     :raises FloatingPointError: If an episode's return is NaN or infinite.
     """
     check_count("episodes", episodes, most=10**9)
@@ -129,13 +144,25 @@ def evaluate(
         )
         resources.callback(close_env, venv)
         if deterministic is None:
-            deterministic = is_evaluated_deterministically(spec)
+            deterministic = is_evaluated_deterministically(spec, getattr(model, "limits", None))
         model.set_random_seed(seed)
         if model.use_sde:  # its noise was drawn before the seed was set
             model.policy.reset_noise()  # type: ignore[operator]
         add_frame = resources.enter_context(filming(venv, film)) if film else None
         with blame(spec.id, gym.error.DependencyNotInstalled):
-            returns, lengths = play(model, venv, episodes, deterministic, add_frame)
+            returns, lengths, info = play(model, venv, episodes, deterministic, add_frame)
+        venv.seed(seed)
+        at_random = random_return(venv, episodes, seed) if baseline else None
+    rising = is_rising(saved.path.parent) if baseline and Path(path).expanduser().is_dir() else None
     return Evaluation(
-        saved.path, spec.id, int(model.num_timesteps), deterministic, seed, tuple(returns), tuple(lengths)
+        saved.path,
+        spec.id,
+        int(model.num_timesteps),
+        deterministic,
+        seed,
+        tuple(returns),
+        tuple(lengths),
+        info,
+        at_random,
+        rising,
     )

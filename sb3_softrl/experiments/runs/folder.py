@@ -23,6 +23,7 @@ from sb3_softrl.experiments.runs.options import RunOptions
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
+SCORE = "score.json"
 
 _LIBRARIES = ("sb3_softrl", "stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy")
 

@@ -112,8 +112,8 @@ def read_curves(folder: Path) -> dict[str, Curve]:
     return curves
 
 
-def _monitor_curve(folder: Path, window: int = 100) -> Curve | None:
-    """The mean return of the last ``window`` episodes, which is what SB3 logs."""
+def read_episodes(folder: Path) -> Curve:
+    """The step at which each training episode ended, and its return."""
     files = sorted(folder.glob("*.monitor.csv"))
     episodes = []
     for path in files:
@@ -122,8 +122,14 @@ def _monitor_curve(folder: Path, window: int = 100) -> Curve | None:
             for row in csv.DictReader(_whole_lines(path)[1:]):
                 steps += int(row["l"]) * len(files)  # the envs advance in lockstep
                 episodes.append((steps, float(row["r"])))
-    if not episodes:
+    timesteps, returns = np.array(sorted(episodes)).reshape(-1, 2).T
+    return timesteps, returns
+
+
+def _monitor_curve(folder: Path, window: int = 100) -> Curve | None:
+    """The mean return of the last ``window`` episodes, which is what SB3 logs."""
+    timesteps, returns = read_episodes(folder)
+    if not len(returns):
         return None
-    timesteps, returns = np.array(sorted(episodes)).T
     sums = np.convolve(returns, np.ones(window))[: len(returns)]
     return timesteps, sums / np.minimum(np.arange(1, len(returns) + 1), window)

@@ -13,14 +13,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
+from sb3_softrl.common.info import record_all
 from sb3_softrl.experiments.errors import ExperimentError, describe
 from sb3_softrl.experiments.runs.checkpoints import save_checkpoint, save_checkpoint_buffer, save_final
-from sb3_softrl.experiments.runs.episodes import play
+from sb3_softrl.experiments.runs.episodes import play, random_return
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.logs import append_evaluation
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_model
 from sb3_softrl.experiments.runs.stopping import StopRequest
 from sb3_softrl.experiments.runs.trust import resume_command
+from sb3_softrl.experiments.runs.verdict import RANDOM
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +58,8 @@ class Referee:
     judge: Callable[[], None] = lambda: None
 
 
-class _EvaluationAbandoned(Exception):
-    pass
+class _EvaluationAbandoned(BaseException):
+    """Like an interrupt, it is no error."""
 
 
 def _next_multiple(step: int, interval: int) -> float:
@@ -175,6 +177,8 @@ class Supervisor(BaseCallback):
         self._redraw()
         if self._eval_env is not None and self._evaluated_at != self.model.num_timesteps:
             self._evaluate(self._eval_env)
+        if self._eval_env is not None:
+            self._play_at_random(self._eval_env)
         if (mean_return := self._recent_return()) is not None:
             self.logger.record("rollout/ep_rew_mean", mean_return)
         self.logger.dump(self.model.num_timesteps)
@@ -197,6 +201,13 @@ class Supervisor(BaseCallback):
             save_checkpoint_buffer(self.model, self._run)
         self._checkpoint_time = time.monotonic()
 
+    def _play_at_random(self, env: VecEnv) -> None:
+        started, episodes = time.monotonic(), self._run.options.eval_episodes
+        with suppress(_EvaluationAbandoned):
+            if (mean := random_return(env, episodes, self._run.seed, self._abandon_if_overdue)) is not None:
+                self.logger.record(RANDOM, mean)
+        self._clock_origin += time.monotonic() - started
+
     def _abandon_if_overdue(self) -> None:
         if self.stop.age >= GRACE_SECONDS:
             raise _EvaluationAbandoned
@@ -207,12 +218,16 @@ class Supervisor(BaseCallback):
             sync_envs_normalization(self.training_env, env)
         with suppress(_EvaluationAbandoned):
             episodes = self._run.options.eval_episodes
-            returns, lengths = play(self.model, env, episodes, self._referee.deterministic, self._abandon_if_overdue)
+            returns, lengths, info = play(
+                self.model, env, episodes, self._referee.deterministic, self._abandon_if_overdue
+            )
             self._evaluated_at = step
             append_evaluation(self._run.path, step, returns, lengths)
             mean_return = float(np.mean(returns))
             self.logger.record("eval/mean_reward", mean_return)
             self.logger.record("eval/mean_ep_length", float(np.mean(lengths)))
+            figures = {f"eval/{key}_{kind}": mean for key, own in info.items() for kind, mean in own.items()}
+            record_all(self.logger, figures)
             if mean_return > self._best:
                 self._best = mean_return
                 save_model(self.model, self._run, self._run.path / BEST, mean_return=mean_return)

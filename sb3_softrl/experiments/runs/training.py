@@ -19,8 +19,9 @@ from sb3_softrl.experiments.config.blocks import resolve_config
 from sb3_softrl.experiments.config.environments import find_env, import_packages
 from sb3_softrl.experiments.config.expressions import to_plain
 from sb3_softrl.experiments.config.hyperparameters import check_block
-from sb3_softrl.experiments.errors import ExperimentError, blame, require
+from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, require
 from sb3_softrl.experiments.runs.assembly import assemble, env_origin
+from sb3_softrl.experiments.runs.checkpoints import refill_buffer, reopen
 from sb3_softrl.experiments.runs.failures import explain
 from sb3_softrl.experiments.runs.folder import Run, claim_folder, exclusive, folder_name, settings_dir, write_settings
 from sb3_softrl.experiments.runs.hardware import limited_threads
@@ -28,7 +29,7 @@ from sb3_softrl.experiments.runs.logged import check_config, default_budget, met
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.restoring import find_model
 from sb3_softrl.experiments.runs.supervision import Dismissed, Referee
-from sb3_softrl.experiments.runs.trust import check_names, trusted_functions
+from sb3_softrl.experiments.runs.trust import check_names, resume_command, trusted_functions
 from sb3_softrl.plugins import get_algorithm
 
 logger = logging.getLogger(__name__)
@@ -169,6 +170,7 @@ def train(
 def resume(
     path: PathLike,
     *,
+    n_timesteps: int | None = None,
     device: str | None = None,
     num_threads: int | None = None,
     progress: bool = False,
@@ -176,9 +178,10 @@ def resume(
     safe: bool = True,
 ) -> Run:
     """
-    Train an unfinished run to its original budget, from its checkpoint or else from its first step.
+    Train an unfinished run to its budget, from its checkpoint or else from its first step; or a finished one longer.
 
-    :param path: The run folder. If the run is finished, nothing happens.
+    :param path: The run folder.
+    :param n_timesteps: Steps to add to a finished run. Its schedules go on as if that had been its budget all along.
     :param device: The PyTorch device, in place of the run's.
     :param num_threads: The number of threads, in place of the run's.
     :param progress: Show a progress bar.
@@ -186,7 +189,9 @@ def resume(
     :param safe: Run no code from the files, and import nothing on their word. ``False`` is for files that you trust.
     """
     here = {key: value for key, value in [("device", device), ("num_threads", num_threads)] if value is not None}
-    return continue_run(Run.open(path), here, safe, gym_packages, progress)
+    if n_timesteps is not None:
+        check_count("n_timesteps", n_timesteps)
+    return continue_run(Run.open(path), here, safe, gym_packages, progress, more_steps=n_timesteps or 0)
 
 
 def continue_run(
@@ -196,6 +201,7 @@ def continue_run(
     trusted: Sequence[str],
     progress: bool = False,
     referee: Referee | None = None,
+    more_steps: int = 0,
 ) -> Run:
     """
     :param here: Options in place of the run's, for this part of it.
@@ -205,9 +211,11 @@ def continue_run(
     if run.format_version is None:
         raise ExperimentError(f"rl_zoo3 wrote {run.path} and kept no state to resume from; start from its zip with -i")
     with exclusive(run.path):
-        if run.finished:
-            logger.info("%s is already finished", run.path)
+        if run.finished and not more_steps:
+            logger.info("%s is already finished; -n trains it for more steps", run.path)
             return run
+        if more_steps and not run.finished:
+            raise ExperimentError(f"-n adds steps to a finished run; first finish this one: {resume_command(run)}")
         for partial in run.path.glob(".*.partial"):  # what a kill left half written
             partial.unlink(missing_ok=True)
         source = str(settings_dir(run) / "config.yml")
@@ -217,6 +225,8 @@ def continue_run(
             if safe:
                 packages = [*run.options.gym_packages, *run.env_id.split(":")[:-1]]
                 check_names(config | {"eval_env_kwargs": run.options.eval_env_kwargs}, packages, trusted)
+        run = reopen(run, more_steps) if more_steps else run
+        config["n_timesteps"] = run.config["n_timesteps"] if more_steps else config["n_timesteps"]
         resumed = dataclasses.replace(run, config=config, args={**run.args, **here})
         _learn(resumed, source, progress, safe, trusted_functions(config, trusted), referee=referee)
     return run
@@ -234,6 +244,7 @@ def _learn(
     # The signals are listened to for longest, because closing an env may hang too.
     with limited_threads(run.options.num_threads), ExitStack() as signals, ExitStack() as resources:
         model, learn, supervisor, callbacks = assemble(run, source, progress, resources, referee, safe, functions)
+        refill_buffer(model, run)
         # SB3 adds the steps already taken to this budget, so schedules go on where they stopped.
         remaining = max(0, run.config["n_timesteps"] - model.num_timesteps)
         options = {"reset_num_timesteps": model.num_timesteps == 0, **_log_interval(model, run)}

@@ -19,12 +19,12 @@ from sb3_softrl.experiments.config.environments import (
 from sb3_softrl.experiments.config.expressions import to_objects
 from sb3_softrl.experiments.config.hyperparameters import check_block
 from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, printable
-from sb3_softrl.experiments.runs.evaluation import format_return
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.options import PathLike, RunOptions
 from sb3_softrl.experiments.runs.scores import DEFAULT_EPISODES, read_score
 from sb3_softrl.experiments.runs.training import plan_run
 from sb3_softrl.experiments.runs.trust import trusted_by
+from sb3_softrl.experiments.runs.verdict import format_return
 from sb3_softrl.experiments.sweeps.jobs import LOG, Scoring, learning_warnings
 from sb3_softrl.experiments.sweeps.placement import place
 from sb3_softrl.experiments.sweeps.pools import check_pool, open_pool
@@ -185,7 +185,11 @@ def check_plan(plan: Run, here: bool) -> None:
 
 
 def scoring_of(run: Run, episodes: int, deterministic: bool | None, trusted: Sequence[str], safe: bool) -> Scoring:
-    most_likely = is_evaluated_deterministically(find_env(run.env_id)) if deterministic is None else deterministic
+    most_likely = (
+        is_evaluated_deterministically(find_env(run.env_id), run.config.get("limits"))
+        if deterministic is None
+        else deterministic
+    )
     return Scoring(episodes, most_likely, trusted=trusted, safe=safe)
 
 

@@ -16,8 +16,7 @@ from typing import Any, Protocol
 
 from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import ExperimentError, blame, check_count, describe, require
-from sb3_softrl.experiments.runs.folder import LOCK, exclusive
-from sb3_softrl.experiments.runs.scores import SCORE
+from sb3_softrl.experiments.runs.folder import LOCK, SCORE, exclusive
 from sb3_softrl.experiments.sweeps.jobs import Scoring, run_job
 from sb3_softrl.experiments.termination import exit_on_termination
 

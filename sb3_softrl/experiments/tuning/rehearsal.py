@@ -5,34 +5,38 @@ import math
 import warnings
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_softrl.agent.distributions import FORBIDDEN
-from sb3_softrl.agent.masks import mask_source
-from sb3_softrl.agent.product import family_of
+from sb3_softrl.data.sources import seat
 from sb3_softrl.experiments.config.environments import SETUP_ERRORS, close_env, find_env, insists_on_masks, make_env
 from sb3_softrl.experiments.errors import ExperimentError, blame_setting
 from sb3_softrl.experiments.runs.assembly import constructor_code, new_model
+from sb3_softrl.experiments.runs.episodes import RandomPlayer
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.plugins import get_algorithm
 
 _STEPS = 2000
 
 
-def rehearse(plan: Run, safe: bool = True) -> float:
-    """Return the size of the rewards that the learner would get, which is the unit of a temperature."""
+def rehearse(plan: Run, safe: bool = True) -> tuple[float, float]:
+    """Return the size of the rewards that the learner would get, and the most steps that an episode seems to have."""
     cls = get_algorithm(plan.algo).cls
     with blame_setting(f"{plan.algo} on {plan.env_id}", *SETUP_ERRORS, checks=constructor_code(cls)):
         env = make_env(find_env(plan.env_id), plan.config, seed=plan.seed, needs_masks=insists_on_masks(cls))
         try:
             with warnings.catch_warnings():  # they are about one env, and about values that the search replaces
                 warnings.simplefilter("ignore")
-                new_model(cls, dataclasses.replace(plan, args=plan.args | {"device": "cpu"}), env, None, safe)
-            normalize = plan.config.get("normalize")
-            if normalize is True or (normalize and normalize.get("norm_reward", True)):
-                return 1.0
-            return _reward_scale(*_play_at_random(env, min(_STEPS, plan.config["n_timesteps"]), plan.seed))
+                seat(
+                    new_model(cls, dataclasses.replace(plan, args=plan.args | {"device": "cpu"}), env, None, safe), env
+                )
+            rewards, ends = _play_at_random(env, min(_STEPS, plan.config["n_timesteps"]), plan.seed)
+            lengths, normalize = np.diff(np.flatnonzero(ends), prepend=-1), plan.config.get("normalize")
+            scaled = normalize is True or (normalize and normalize.get("norm_reward", True))
+            fixed = len(lengths) > 2 and np.ptp(lengths) == 0  # Otherwise a better policy may last longer.
+            limit = (
+                plan.config.get("env_kwargs", {}).get("max_episode_steps") or find_env(plan.env_id).max_episode_steps
+            )
+            return 1.0 if scaled else _reward_scale(rewards, ends), int(lengths[0]) if fixed else limit or math.inf
         finally:
             close_env(env)
 
@@ -49,25 +53,9 @@ def _reward_scale(rewards: np.ndarray, ends: np.ndarray) -> float:
 
 def _play_at_random(env: VecEnv, steps: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each step's reward, and whether it ended an episode."""
-    space, masks, rng = env.action_space, mask_source(env), np.random.default_rng(seed)
-    space.seed(seed)
+    player, observations = RandomPlayer(env, seed), env.reset()
     rewards, ends = np.zeros(steps), np.zeros(steps, bool)
-    env.reset()
     for step in range(steps):
-        action = space.sample() if masks is None else _allowed_action(space, np.ravel(masks()[0]), rng)
-        _, reward, done, _ = env.step(action if masks else np.array([action]))
+        observations, reward, done, _ = env.step(player.predict(observations)[0])
         rewards[step], ends[step] = reward[0], done[0]
     return rewards, ends
-
-
-def _allowed_action(space: spaces.Space, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A batch of one. A Box part is drawn as a new policy would draw it."""
-    family = family_of(space, squashed=True)
-    if not family.parts:
-        raise ExperimentError(f"action_masks needs discrete actions, and the action space is {space}")
-    if len(mask) != family.n_logits:
-        raise ExperimentError(f"action_masks must give {family.n_logits} flags, got {len(mask)}")
-    if not all(mask[part].any() for part in family.parts):
-        raise ExperimentError("action_masks allows no action")
-    params = np.append(np.where(mask, 0, FORBIDDEN), np.zeros(2 * family.box.size if family.box else 0))
-    return family.to_env(family.sample(params[None], rng))

@@ -139,7 +139,11 @@ def tune(
     check_plan(plan, here=True)
     fixed = {key: plan.config[key] for key in fixed_keys(hyperparams, n_timesteps)}
     trusted = trusted_by(plan)
-    search = Search(plan, space, fixed, env_kwargs, scoring_of(plan, episodes, deterministic, trusted, safe), prune)
+    scoring, (reward_scale, episode_steps) = (
+        scoring_of(plan, episodes, deterministic, trusted, safe),
+        rehearse(plan, safe),
+    )
+    search = Search(plan, space, fixed, env_kwargs, scoring, prune, episode_steps)
     setup = {
         "seed": seed,
         "episodes": episodes,
@@ -148,7 +152,7 @@ def tune(
     }
 
     folder = Path(log_folder).expanduser() / algo / folder_name(plan.env_id)
-    study = Study(folder, setup, rehearse(plan, safe))
+    study = Study(folder, setup, reward_scale)
     search.suggest(study)  # a mistake in the search space shows before there is a folder
     with blame("-f"):
         make_folder(folder)

@@ -17,6 +17,7 @@ from sb3_softrl.common.atomic import atomic_write
 from sb3_softrl.experiments.errors import blame, blame_setting
 from sb3_softrl.experiments.reports.tables import csv_table
 from sb3_softrl.experiments.runs.folder import FORMAT_VERSION, check_version, read_json, write_json
+from sb3_softrl.plugins.search_spaces import PREFIX
 
 if TYPE_CHECKING:
     import optuna
@@ -26,6 +27,8 @@ RECORD = "study.json"
 EVALUATIONS = 5
 
 _TRIALS_BEFORE_PRUNING = 5
+# TPE draws this many trials at random. In a built-in space, they change so many keys of the best config instead.
+_LOCAL_TRIALS, _CHANGED_KEYS = 10, 2
 
 SearchSpace = Callable[[Any], dict[str, Any]]
 
@@ -121,7 +124,7 @@ class Study:
         finally:
             optuna.logging.set_verbosity(verbosity)
         # The sampler ignores what has failed, and ranks last what was pruned without a value. So it learns to avoid
-        # the settings that fail, and is not misled by the untuned config, which is no point of the space.
+        # the settings that fail, and is not misled by the untuned config, which has no parameters.
         states = {"running": TrialState.RUNNING, "finished": TrialState.COMPLETE}
         for trial in self.trials:
             state = states.get(trial.state, TrialState.PRUNED) if trial.number else TrialState.FAIL
@@ -136,14 +139,33 @@ class Study:
             study.add_trial(frozen)
         return study
 
-    def suggest(self, space: SearchSpace, fixed: dict[str, Any]) -> tuple[Trial, Any]:
-        """The next trial, which is not yet in the study, and what ``space`` returned for it."""
+    def suggest(self, space: SearchSpace, hints: dict[str, Any]) -> tuple[Trial, Any]:
+        """The next trial, which is not yet in the study, and what ``space`` returned for it, given these hints."""
         from optuna.distributions import distribution_to_json
 
-        asked = self.to_optuna().ask()
-        asked.set_user_attr("reward_scale", self.reward_scale)
-        asked.set_user_attr("fixed", fixed)
-        with blame_setting("the search space", ValueError, TypeError):
-            settings = space(asked)
+        def ask(params: dict[str, Any]) -> tuple["optuna.Trial", Any]:
+            study = self.to_optuna()
+            study.enqueue_trial(params, {"reward_scale": self.reward_scale, **hints})
+            with blame_setting("the search space", ValueError, TypeError):
+                return (asked := study.ask()), space(asked)
+
+        asked, settings = ask({})
+        if asked.params and all(name.startswith(PREFIX) for name in asked.params):
+            tried = [dict.fromkeys(asked.params, 0) | trial.params for trial in self.trials or [Trial(0)]]
+            if len(self.trials) <= _LOCAL_TRIALS or asked.params in tried:
+                asked, settings = ask(self._neighbour(asked.distributions, tried))
         distributions = {name: distribution_to_json(one) for name, one in asked.distributions.items()}
         return Trial(len(self.trials), asked.params, distributions), settings
+
+    def _neighbour(self, ranges: dict[str, Any], tried: list[dict[str, int]]) -> dict[str, int]:
+        """The best trial's parameters, a few of them moved by a step; or further, if all those have been tried."""
+        rng = np.random.default_rng([self.setup["seed"], len(self.trials)])
+        best = params = tried[next((trial.number for trial in self.ranking()), 0)]
+        for attempt in range(100):
+            params = {name: (best if attempt < 20 else params)[name] for name in ranges}
+            for name in rng.permutation(list(ranges))[:_CHANGED_KEYS].tolist():
+                steps = [params[name] - 1, params[name] + 1]
+                params[name] = int(rng.choice([one for one in steps if ranges[name].low <= one <= ranges[name].high]))
+            if params not in tried:
+                break
+        return params

@@ -30,6 +30,7 @@ class Search:
     :param plan: The untuned run.
     :param fixed: The keys that the user has set, with their values.
     :param env_kwargs: The env's arguments that the user has set.
+    :param episode_steps: The most steps of an episode, as far as is known.
     """
 
     plan: Run
@@ -38,14 +39,17 @@ class Search:
     env_kwargs: dict[str, Any] | None
     scoring: Scoring
     prune: bool
+    episode_steps: float
 
     def suggest(self, study: Study) -> tuple[Trial, Run]:
         """The next trial and its plan."""
-        trial, sampled = study.suggest(self.space, self.fixed)
+        trial, sampled = study.suggest(
+            self.space, {"fixed": self.fixed, "config": self.plan.config, "episode_steps": self.episode_steps}
+        )
         if not isinstance(sampled, dict):
             raise ExperimentError(f"the search space must return a dict of config keys, got {sampled!r}")
         settings = {key: value for key, value in sampled.items() if key not in self.fixed}
-        if not (settings and trial.params):
+        if not trial.params or (sampled and not settings):
             raise ExperimentError(
                 "there is nothing to search: the search space samples no key that -params leaves free"
             )

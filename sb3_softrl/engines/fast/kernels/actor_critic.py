@@ -41,9 +41,14 @@ class Settings(NamedTuple):
     squashed_prior: bool
     lowest: float  # of a next state's value
     highest: float
+    trains_actor: bool
+    lowest_critic: bool
 
 
-STATES, SETTINGS = record(States, ROWS, ROWS, ROWS, ROWS, NUMBERS), record(Settings, float, bool, float, float)
+STATES, SETTINGS = (
+    record(States, ROWS, ROWS, ROWS, ROWS, NUMBERS),
+    record(Settings, float, bool, float, float, bool, bool),
+)
 
 
 @inner
@@ -87,6 +92,12 @@ def _q(critic: Mlp, joined: np.ndarray, count: int) -> Floats:
 
 
 @inner
+def _part(q: float32, other_q: float32, settings: Settings) -> float32:
+    """The first critic's weight in Q."""
+    return HALF if not settings.lowest_critic else ONE if q <= other_q else ZERO
+
+
+@inner
 def _fit(critic: Mlp, joined: np.ndarray, count: int, targets: Floats, weights: Floats) -> float:
     values, slopes, loss = _q(critic, joined, count), output_slopes(critic, padded(count)), 0.0
     for j in range(count):
@@ -115,7 +126,9 @@ def add_soft_actor_critic(
     joined: np.ndarray,
     work: np.ndarray,
 ) -> tuple[float, float, float, float]:
-    """Returns the weighted sums of the critics' loss, the actor's, log(π/prior) and log π."""
+    """Returns the weighted sums of the critics' loss, the actor's, log(π/prior) and log π. The last three are 0
+    unless the actor is trained.
+    """
     size, width, chunk = actions.shape[1], here.columns.shape[1], len(joined)
     if len(actor.sources) != 2 * size or len(one.sources) != 1 or joined.shape[1] != width + size:
         raise ValueError("The networks do not fit the action space")
@@ -131,7 +144,8 @@ def add_soft_actor_critic(
         _draw(actor, there, squashed, first, count, joined, work)
         q, other_q = _q(one_target, joined, count), _q(other_target, joined, count)
         for j in range(count):  # Each choice is written so that a NaN passes.
-            value = (q[j] if q[j] < other_q[j] or q[j] != q[j] else other_q[j]) - temperature * work[0, j]
+            part = _part(q[j], other_q[j], settings)
+            value = part * q[j] + (ONE - part) * other_q[j] - temperature * work[0, j]
             value = settings.lowest if value < settings.lowest else value
             value = settings.highest if value > settings.highest else value
             targets[j] = rewards[first + j] + discounts[first + j] * value
@@ -141,13 +155,16 @@ def add_soft_actor_critic(
             for d in range(size):
                 joined[j, width + d] = actions[first + j, d]
         critic_loss += _fit(one, joined, count, targets, shares) + _fit(other, joined, count, targets, shares)
+        if not settings.trains_actor:
+            continue
 
         outputs = _draw(actor, here, squashed, first, count, joined, work)
         q, other_q = _q(one, joined, count), _q(other, joined, count)
         in_q, in_other_q = output_slopes(one, n), output_slopes(other, n)
         for j in range(count):
-            in_q[j], in_other_q[j] = (-shares[j], ZERO) if q[j] <= other_q[j] else (ZERO, -shares[j])
-            actor_loss += shares[j] * (temperature * work[0, j] - min(q[j], other_q[j]))
+            in_q[j] = -shares[j] * _part(q[j], other_q[j], settings)
+            in_other_q[j] = -shares[j] - in_q[j]
+            actor_loss += shares[j] * temperature * work[0, j] + in_q[j] * q[j] + in_other_q[j] * other_q[j]
             log_ratios, log_probs = log_ratios + shares[j] * work[0, j], log_probs + shares[j] * work[1, j]
         backward(one, start_of(one.scratch), n, size, False)
         backward(other, start_of(other.scratch), n, size, False)

@@ -81,6 +81,14 @@ def _adam(state: State, tensor: int, rule: Rule, clip: float32) -> None:
         weights[k] = kept * weights[k] - rate * mean / (unbias * sqrt(square) + epsilon)
 
 
+@kernel(NUMBERS, NUMBERS, float)
+def follow(target: np.ndarray, source: np.ndarray, rate: float) -> None:
+    """Move a target network's weights this share of the way. It is exact at 0 and at 1."""
+    share, moved, own = float32(rate), start_of(target), start_of(source)
+    for k in range(min(len(target), len(source))):
+        moved[k] = own[k] if share == ONE else moved[k] + share * (own[k] - moved[k])
+
+
 @kernel(STATE, RULE, FLAGS)
 def step(state: State, rule: Rule, tensors: np.ndarray) -> float:
     """Update the tensors that are flagged, unless their gradient's norm, which is returned, is not finite."""
