@@ -85,6 +85,8 @@ results: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt minatar minigrid
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.pixels
+	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.games
 
 # Each pins its own Gymnasium, and imitation's needs NumPy 1.
 .venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:

@@ -38,6 +38,8 @@ nav:
       - own_env.md
       - spaces.md
       - masks.md
+      - limits.md
+      - games.md
       - memory.md
       - temperature.md
       - reliability.md

@@ -106,6 +106,12 @@ GAMES = {
     "tic-tac-toe": (tictactoe_v3.env, share_lost),
     "Kuhn": (Kuhn, lambda model: exploitability(model.action_probabilities(np.arange(12))[:, 1])),
 }
+ROWS = [
+    ("tic-tac-toe", "SoftDQN", 100_000),
+    ("tic-tac-toe", "KLPPO", 100_000),
+    ("Kuhn", "KLPPO", 100_000),
+    ("Kuhn", "KLPPO", 500_000),
+]
 
 
 def run(game, name, seed, steps=100_000, **arguments):
@@ -115,11 +121,16 @@ def run(game, name, seed, steps=100_000, **arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(200, 205))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(200, 203))
+    parser.add_argument("--rows", nargs="+", type=int, default=range(len(ROWS)))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for game, name in [("tic-tac-toe", "SoftDQN"), ("tic-tac-toe", "KLPPO"), ("Kuhn", "KLPPO")]:
-        print(f"{game}, {name}:", *(f"{run(game, name, seed):.4f}" for seed in options.seeds), flush=True)
+    for game, name, steps in [ROWS[row] for row in options.rows]:
+        print(
+            f"{game}, {name}, {steps:,}:",
+            *(f"{run(game, name, seed, steps):.4f}" for seed in options.seeds),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def run(name, seed, steps=100_000):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algo", nargs="+", default=CLASSES, choices=CLASSES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(200, 206))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(200, 203))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print("| class | return over the optimum | cost over the limit |\n|---|--:|--:|")

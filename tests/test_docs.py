@@ -22,7 +22,7 @@ PEERS = {"REINFORCE": A2C, "SoftPG": A2C, "KLPPO": PPO, "TRPO": sb3_contrib.TRPO
 PEERS["SoftAC"] = SAC
 PAGES = [f"docs/algorithms/{page}.md" for page in ALGORITHMS]
 PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md", "docs/own_env.md"]
-PAGES += ["docs/algorithms/inverse_soft_q.md", "docs/memory.md", "docs/spaces.md"]
+PAGES += ["docs/algorithms/inverse_soft_q.md", "docs/memory.md", "docs/spaces.md", "docs/limits.md", "docs/games.md"]
 
 
 def run(page):
@@ -62,7 +62,7 @@ def test_the_tutorial_ends_in_a_file_that_acts_as_the_agent(whole, tmp_path, mon
 @pytest.mark.filterwarnings("ignore:Evaluation environment is not wrapped")
 @pytest.mark.parametrize("page", ["README.md", *PAGES])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    shorten(monkeypatch, 120 if "ql" in page else 520 if "_ac" in page else 3000 if "spaces" in page else 1200)
+    shorten(monkeypatch, 120 if "ql" in page else 1020 if "_ac" in page else 3000 if "spaces" in page else 1200)
     monkeypatch.chdir(tmp_path)
     models = [value for value in run(page).values() if isinstance(value, SoftAlgorithm)]
     assert models and all(model._n_updates > 0 for model in models)

@@ -46,7 +46,7 @@ class SoftAC(ContinuousAlgorithm):
     It takes the arguments of SB3's SAC, and these. ``policy_kwargs`` also takes ``layer_norm``.
 
     :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
-    :param n_steps: The rewards that a target sums. By default it is 3 with ``"auto"`` in an env, and otherwise 1.
+    :param n_steps: The rewards that a target sums. By default it is 1, or with ``"auto"`` 3 where episodes terminate.
     :param ent_coef: SAC's name for ``temperature``.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that actions in [−1, 1]ᵈ have this entropy, in nats.
     :param policy_delay: The actor and τ learn in one of this many gradient steps.
