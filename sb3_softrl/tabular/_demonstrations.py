@@ -1,9 +1,10 @@
-"""Checking demonstrations against an MDP, and counting their steps."""
+"""Reading demonstrations, and checking them against an MDP."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from sb3_softrl.tabular._checks import as_floats
@@ -12,78 +13,136 @@ from sb3_softrl.tabular.mdp import TabularMDP
 
 # A Dataset, or episodes of (state, action) pairs.
 Demonstrations = Any
+NO_GOAL = -1
 
 
-def count_steps(
-    mdp: TabularMDP, demonstrations: Demonstrations, log_prior: np.ndarray | None, horizon: int | None
-) -> np.ndarray:
-    """How often each pair was demonstrated: (S, A), or (T, S, A) with a horizon."""
-    counts, moves = np.zeros((horizon or 1, *mdp.rewards.shape)), []
+class Steps(NamedTuple):
+    """The demonstrated steps, in order. Each array is (n,)."""
+
+    episodes: np.ndarray
+    times: np.ndarray
+    states: np.ndarray
+    actions: np.ndarray
+    goals: np.ndarray
+    n_episodes: int
+    """Empty ones included."""
+
+
+def read_steps(
+    mdp: TabularMDP,
+    demonstrations: Demonstrations,
+    log_prior: np.ndarray | None,
+    horizon: int | None,
+    goals: ArrayLike | None = None,
+) -> Steps:
     if is_dataset(demonstrations):
-        demonstrations = np.split(
-            np.stack(pairs_of(demonstrations), axis=1), np.cumsum(demonstrations.episode_lengths)[:-1]
-        )
-    for index, episode in enumerate(demonstrations):
-        steps = as_floats(f"demonstration {index}", episode)
-        if not steps.size:
-            continue
-        if steps.ndim != 2 or steps.shape[1] != 2:
-            raise ValueError(
-                f"demonstration {index} must be a sequence of (state, action) pairs, got shape {steps.shape}"
-            )
-        if horizon is not None and len(steps) > horizon:
-            raise ValueError(f"demonstration {index} has {len(steps)} steps, more than the horizon of {horizon}")
-        known = ((steps >= 0) & (steps < mdp.rewards.shape) & (steps == steps.round())).all(axis=1)
-        _refuse(
-            ~known, steps, index, f"the MDP has states 0 to {mdp.n_states - 1} and actions 0 to {mdp.n_actions - 1}"
-        )
-        states, actions = steps.astype(int).T
-        _refuse(mdp.terminal[states], steps, index, "that state is terminal, so no action is taken there")
-        if log_prior is not None:
-            _refuse(log_prior[states, actions] == -np.inf, steps, index, "the prior forbids that action")
-        times = np.zeros_like(states) if horizon is None else np.arange(len(steps))
-        np.add.at(counts, (times, states, actions), 1)
-        moves.append(np.stack([np.full(len(steps), index)[1:], states[:-1], actions[:-1], states[1:]]))
-    if not counts.any():
+        pairs, lengths = np.stack(pairs_of(demonstrations), axis=1), demonstrations.episode_lengths
+    else:
+        each = [_as_pairs(f"demonstration {index}", episode) for index, episode in enumerate(demonstrations)]
+        pairs, lengths = np.concatenate([np.zeros((0, 2)), *each]), np.array([len(one) for one in each])
+    if not len(pairs):
         raise ValueError("demonstrations must hold at least one (state, action) pair")
-    _check_moves(mdp, np.concatenate(moves, axis=1))
-    return counts[0] if horizon is None else counts
+    if horizon is not None and lengths.max() > horizon:
+        raise ValueError(
+            f"demonstration {lengths.argmax()} has {lengths.max()} steps, more than the horizon of {horizon}"
+        )
+    episodes = np.repeat(np.arange(len(lengths)), lengths)
+    times = np.arange(len(pairs)) - (np.cumsum(lengths) - lengths)[episodes]
+
+    def refuse(bad: np.ndarray, reason: str) -> None:
+        if bad.any():
+            i = bad.argmax()
+            where = f"demonstration {episodes[i]}, step {times[i]}"
+            raise ValueError(f"{where} has state {pairs[i, 0]:.12g}, action {pairs[i, 1]:g}: {reason}")
+
+    known = ((pairs >= 0) & (pairs < mdp.rewards.shape) & (pairs == pairs.round())).all(axis=1)
+    refuse(~known, f"the MDP has states 0 to {mdp.n_states - 1} and actions 0 to {mdp.n_actions - 1}")
+    states, actions = pairs.astype(int).T
+    refuse(mdp.terminal[states], "that state is terminal, so no action is taken there")
+    if log_prior is not None:
+        refuse(log_prior[states, actions] == -np.inf, "the prior forbids that action")
+    ends = np.full(len(lengths), NO_GOAL) if goals is None else _as_goals(mdp, goals, len(lengths))
+    steps = Steps(episodes, times, states, actions, ends[episodes], len(lengths))
+    refuse(states == steps.goals, "that state is its goal, so the episode has already ended")
+    if goals is not None:
+        _check_arrivals(mdp, steps)
+    _check_moves(mdp, steps)
+    return steps
 
 
-def _check_moves(mdp: TabularMDP, moves: np.ndarray) -> None:
+def _as_pairs(name: str, episode: ArrayLike) -> np.ndarray:
+    pairs = as_floats(name, episode)
+    if pairs.size and (pairs.ndim != 2 or pairs.shape[1] != 2):
+        raise ValueError(f"{name} must be a sequence of (state, action) pairs, got shape {pairs.shape}")
+    return pairs.reshape(-1, 2)
+
+
+def _as_goals(mdp: TabularMDP, goals: ArrayLike, n_episodes: int) -> np.ndarray:
+    ends = as_floats("goals", goals)
+    if ends.shape != (n_episodes,):
+        raise ValueError(f"goals must hold one state for each of the {n_episodes} episodes, got shape {ends.shape}")
+    if len(bad := np.flatnonzero(~np.isin(ends, np.arange(mdp.n_states)))):
+        raise ValueError(f"goals must be states from 0 to {mdp.n_states - 1}, got {ends[bad[0]]:g} at episode {bad[0]}")
+    if len(np.unique(ends[mdp.terminal[ends.astype(int)]])) > 1:
+        raise ValueError(
+            "several goals are terminal in the MDP, so each would end the episodes that are bound for the others: "
+            "leave the goals out of terminal="
+        )
+    return ends.astype(int)
+
+
+def _check_arrivals(mdp: TabularMDP, steps: Steps) -> None:
+    last = np.flatnonzero(np.append(steps.times[1:] == 0, True))
+    chances = mdp.transitions[steps.states[last] * mdp.n_actions + steps.actions[last], steps.goals[last]]
+    if len(bad := last[chances == 0]):
+        i = bad[0]
+        raise ValueError(
+            f"demonstration {steps.episodes[i]} never reaches its goal, state {steps.goals[i]}: its last step, action "
+            f"{steps.actions[i]} in state {steps.states[i]}, does not lead there ({len(bad):,} of {len(last):,} "
+            "episodes are like this). The goal is the state after the last action."
+        )
+
+
+def _check_moves(mdp: TabularMDP, steps: Steps) -> None:
     """The likelihood reads only actions, so it would not notice."""
-    episodes, states, actions, next_states = moves
-    if len(states) and len(bad := np.flatnonzero(mdp.transitions[states * mdp.n_actions + actions, next_states] == 0)):
-        first = bad[0]
+    episodes, times, states, actions = steps[:4]
+    if not len(moves := np.flatnonzero(times[1:])):
+        return
+    if len(bad := moves[mdp.transitions[states[moves] * mdp.n_actions + actions[moves], states[moves + 1]] == 0]):
+        i = bad[0]
         warnings.warn(
-            f"{len(bad):,} of {len(states):,} demonstrated moves are impossible in the MDP. In demonstration "
-            f"{episodes[first]}, step {first - np.searchsorted(episodes, episodes[first])}, action {actions[first]} "
-            f"leads from state {states[first]} to {next_states[first]}. Check that both number their states and "
-            "actions alike.",
+            f"{len(bad):,} of {len(moves):,} demonstrated moves are impossible in the MDP. In demonstration "
+            f"{episodes[i]}, step {times[i]}, action {actions[i]} leads from state {states[i]} to {states[i + 1]}. "
+            "Check that both number their states and actions alike.",
             RuntimeWarning,
             stacklevel=4,
         )
 
 
-def with_masks(mdp: TabularMDP, log_prior: np.ndarray | None, demonstrations: Demonstrations) -> np.ndarray | None:
-    """The prior, less the actions that a dataset's masks forbid. As in the learners, it is renormalised."""
+def allowed_by(mdp: TabularMDP, demonstrations: Demonstrations, elsewhere: np.ndarray | None) -> np.ndarray | None:
+    """A dataset's masks as (S, A). They are ``elsewhere`` in the states that it does not visit."""
     if not is_dataset(demonstrations) or (masks := demonstrations.masks) is None:
-        return log_prior
-    states, allowed = pairs_of(demonstrations)[0], np.ones(mdp.rewards.shape, bool)
+        return elsewhere
+    states = pairs_of(demonstrations)[0]
     if masks.shape[1] != mdp.n_actions or states.max() >= mdp.n_states:
         raise ValueError(f"the dataset's masks or states do not fit {mdp}")
+    allowed = np.ones(mdp.rewards.shape, bool) if elsewhere is None else elsewhere.copy()
     allowed[states] = masks
     if len(bad := np.flatnonzero((allowed[states] != masks).any(axis=1))):
         raise ValueError(
             f"the dataset's masks differ between visits to state {states[bad[0]]}, so it is not a whole state"
         )
+    return allowed
+
+
+def with_masks(log_prior: np.ndarray | None, allowed: np.ndarray | None) -> np.ndarray | None:
+    """The prior, less the actions that masks forbid. As in the learners, it is renormalised, unless it only forbids."""
+    if allowed is None:
+        return log_prior
     masked = np.asfortranarray(np.where(allowed, 0 if log_prior is None else log_prior, -np.inf))
-    return masked if log_prior is None else masked - logsumexp(masked, axis=1, keepdims=True)
-
-
-def _refuse(bad: np.ndarray, steps: np.ndarray, index: int, reason: str) -> None:
-    if bad.any():
-        state, action = steps[bad.argmax()]
-        raise ValueError(
-            f"demonstration {index}, step {bad.argmax()} has state {state:.12g}, action {action:g}: {reason}"
-        )
+    if len(stuck := np.flatnonzero(masked.max(axis=1) == -np.inf)):
+        raise ValueError(f"the prior and the dataset's masks together forbid every action at state {stuck[0]}")
+    if log_prior is None:
+        return masked
+    only_forbids = np.isin(log_prior, (0, -np.inf)).all()
+    return masked if only_forbids else masked - logsumexp(masked, axis=1, keepdims=True)

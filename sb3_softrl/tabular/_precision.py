@@ -1,53 +1,74 @@
-"""How well demonstrations pin down the weights of a reward."""
-
-import warnings
-from collections.abc import Sequence
+"""How well demonstrations pin down the parameters of a fit."""
 
 import numpy as np
+from scipy import stats
 
-from sb3_softrl.tabular._likelihood import Information
+from sb3_softrl.tabular._population import Population
+from sb3_softrl.tabular._search import Maximum, escapes, whiten
 
 
 class Precision:
-    """
-    :param units: The size of each weight at which its feature changes a log-probability by about 1.
-    :param n_steps: The number of demonstrated steps.
-    """
+    """Three covariances of the p parameters. They leave out the directions that the data do not determine."""
 
-    def __init__(self, information: Information, units: np.ndarray, n_steps: float) -> None:
-        self.information = information
-        values, vectors = np.linalg.eigh(information.expected * np.outer(units, units))
-        flat = values < max(1e-14 * n_steps, 1e-12 * values.max())
-        #: The weights that can change, alone or together, with no effect on any demonstrated state's policy.
-        self.unidentified = np.linalg.norm(vectors[:, flat], axis=1) > 1e-4
-        self._basis = vectors[:, ~flat] * units[:, None]
+    def __init__(self, population: Population, maximum: Maximum) -> None:
+        curvature = population.curvature(maximum.point)
+        self._scores, self._counts = curvature.scores, curvature.counts
+        basis, flat = whiten(curvature.expected, population.n_steps)
+        #: The number of parameters that change the policies.
+        self.rank = basis.shape[1]
+        values, vectors = np.linalg.eigh(basis.T @ (curvature.observed + np.diag(population.penalty)) @ basis)
+        basis, curved = basis @ vectors, values > 1e-6
+        escaping = escapes(population, maximum, curvature)
+        #: Columns that span the directions that are not determined.
+        self.loose = np.hstack([escaping, flat, basis[:, ~curved]])
+        self.loose /= np.abs(self.loose).max(axis=0, initial=0)
 
-    def covariance(self, information: np.ndarray) -> np.ndarray:
-        return self._basis @ np.linalg.pinv(self._basis.T @ information @ self._basis, hermitian=True) @ self._basis.T
+        sizes = np.sqrt(np.diag(curvature.expected if maximum.reference is None else maximum.reference).clip(min=0))
+        sizes[sizes <= 1e-9 * np.sqrt(population.n_steps)] = 1
+        #: The parameters that have no finite best value, and all that are not determined.
+        self.infinite, self.undetermined = (_moved(one * sizes[:, None]) for one in (escaping, self.loose))
 
-    def errors(self, information: np.ndarray) -> np.ndarray:
-        variances = np.diag(self.covariance(information))
-        return np.where(self.unidentified | (variances <= 0), np.inf, np.sqrt(np.abs(variances)))
+        basis = basis[:, curved] / np.sqrt(values[curved])
+        self.hessian = basis @ basis.T
+        scores = self._scores @ basis
+        products = (scores.T * self._counts.sum(axis=0)) @ scores
+        self.outer_product = basis @ np.linalg.pinv(products, hermitian=True) @ basis.T
 
-    def warn(self, names: Sequence[str], weights: np.ndarray, l2: float) -> None:
-        if self.unidentified.any():
-            free = ", ".join(repr(names[index]) for index in np.flatnonzero(self.unidentified)[:10])
-            warnings.warn(
-                f"The weights of {free} are not identified: they can change with no effect on the demonstrated "
-                "choices. Drop a feature that is constant, or a sum of others, or never at stake.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        # One step of Newton's method, from this fit towards the one without the penalty.
-        shifts = self.covariance(self.information.observed) @ (l2 * weights)
-        in_errors = np.abs(shifts) / self.errors(self.information.observed)
-        moved = (in_errors > 0.25) | ((in_errors > 0.1) & (np.abs(shifts) > 0.05 * np.abs(weights)))
-        if moved.any():
-            worst = int((in_errors * moved).argmax())
-            warnings.warn(
-                f"l2={l2:g} is moving the weights: that of {names[worst]!r} is {weights[worst]:.3g}, and without the "
-                f"penalty it would be about {weights[worst] + shifts[worst]:.3g} or beyond, {in_errors[worst]:.2g} "
-                "standard errors away. The penalty depends on the features' units. Pass l2=0, or rescale them.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        influences = self._counts @ scores @ basis.T
+        influences, n = influences - influences.mean(axis=0), len(influences)
+        clustered = influences.T @ influences * n / max(n - 1, 1)
+        #: False if the episodes show no spread at all, as when they are copies of one another.
+        self.is_clustered = bool((np.diag(clustered) > 1e-10 * np.diag(self.hessian))[~self.undetermined].all())
+        self.clustered = clustered if self.is_clustered else self.hessian
+
+    def errors(self, covariance: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Of the quantities whose gradients are the rows of ``slopes``."""
+        variances = ((slopes @ covariance) * slopes).sum(axis=1).clip(min=0)
+        return np.where((slopes != 0) @ self.undetermined, np.inf, np.sqrt(variances))
+
+    def axes(self) -> np.ndarray:
+        """Rows whose outer products add up to the clustered covariance."""
+        sizes = np.sqrt(np.diag(self.clustered)).clip(min=1e-150)
+        values, vectors = np.linalg.eigh(self.clustered / np.outer(sizes, sizes))
+        return (vectors * np.sqrt(values.clip(min=0))).T[values > 1e-14] * sizes
+
+    def reach(self, slope: np.ndarray) -> float:
+        """How many clustered errors a 95% interval extends to each side, for the quantity with this gradient.
+
+        The fit absorbs part of each episode's gradient, so the clustered variance is too small, and with few episodes it
+        is noisy. Its mean and its degrees of freedom follow from each episode's part of the information, as in Bell and
+        McCaffrey's correction. For G equal episodes this is Student's t with G − 1 degrees of freedom.
+        """
+        direction, n = self.outer_product @ slope, self._counts.shape[0]
+        pulls = self._counts @ (self._scores * (self._scores @ direction)[:, None])
+        # What is left of the episodes' gradients has the covariance diag(parts) − pulls·outer_product·pullsᵀ.
+        parts, solved = pulls @ direction, pulls @ self.outer_product
+        absorbed, shared = (solved * pulls).sum(axis=1), solved.T @ pulls
+        mean, square = (parts - absorbed).sum(), parts @ (parts - 2 * absorbed) + (shared * shared.T).sum()
+        if not self.is_clustered or mean <= 1e-6 * parts.sum():
+            return float(stats.norm.ppf(0.975))
+        return float(stats.t.ppf(0.975, max(mean**2 / square, 1)) * np.sqrt(parts.sum() / mean * (n - 1) / n))
+
+
+def _moved(directions: np.ndarray) -> np.ndarray:
+    return (np.abs(directions) > 1e-4 * np.abs(directions).max(axis=0, initial=0)).any(axis=1)
