@@ -79,7 +79,7 @@ def planning_problem():
 
 
 MDP, FEATURES, POLICY = planning_problem()
-CHANGED = FEATURES + [[1, 0, 0], [0, 0, 0], [0, 0, 0]]
+CHANGED = FEATURES + np.diag([1, 0, 0])
 
 
 def planners(n, rng):

@@ -44,7 +44,7 @@ def estimate(data):
         data, observations=bins[later], actions=replaced[later], episode_lengths=data.episode_lengths - 1
     )
     costs = {"replacement": np.tile([0, -1], (BINS, 1)), "maintenance": np.outer(np.arange(BINS), [-0.001, 0])}
-    return decisions, fit_reward(engine_model(growth / growth.sum()), decisions, costs, 0.9999, l2=0, tolerance=1e-8)
+    return decisions, fit_reward(engine_model(growth / growth.sum()), decisions, costs, 0.9999)
 
 
 def draw(decisions, fit, width=8):
@@ -66,10 +66,31 @@ def draw(decisions, fit, width=8):
     return figure
 
 
+def demand(fit, factor):
+    """Engines per bus and year in the long run, with a 95% interval, if a replacement cost so many times as much."""
+    return fit.what_if(features={"replacement": np.tile([0, -factor], (BINS, 1))}).total([0, 12])
+
+
+def draw_demand(fit):
+    """At higher costs, engines would be kept beyond the last bin."""
+    figure, factors = Figure(figsize=(6, 3.6), layout="constrained"), np.linspace(0.3, 1.6, 27)
+    axes, (engines, low, high) = figure.subplots(), np.transpose([demand(fit, factor) for factor in factors])
+    axes.plot(factors, engines, label="fitted")
+    axes.fill_between(factors, low, high, alpha=0.25, linewidth=0, label="95% interval")
+    axes.set(xlabel="cost of a replacement, as a multiple of the real one", ylabel="engines per bus and year")
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    return figure
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     decisions, fit = estimate(read(sys.argv[1]))
     print(fit.summary())
     print("standard errors from the outer product:", fit.outer_product_errors.round(3))
-    draw(decisions, fit).savefig(Path(__file__).parents[1] / "docs" / "images" / "bus_engines.png", dpi=110)
+    print("standard errors from the Hessian:", fit.hessian_errors.round(3))
+    print("engines per bus and year: {:.3f}, from {:.3f} to {:.3f}".format(*demand(fit, 1)))
+    images = Path(__file__).parents[1] / "docs" / "images"
+    draw(decisions, fit).savefig(images / "bus_engines.png", dpi=110)
+    draw_demand(fit).savefig(images / "bus_demand.png", dpi=110)

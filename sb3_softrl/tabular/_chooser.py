@@ -73,6 +73,9 @@ class Chooser:
         else:
             plan = planner.finite(rewards, self.horizon)
         log_policy = plan.advantage if self.log_prior is None else plan.advantage + self.log_prior
+        # Large values leave a rounding error in the sum, which the derivatives would multiply by their own size.
+        log_policy[..., mdp.terminal, :] = 0
+        log_policy -= np.log(np.exp(log_policy).sum(axis=-1, keepdims=True))
         log_policy[..., mdp.terminal, :] = -np.inf
 
         def total(transposed: bool, source: np.ndarray) -> np.ndarray:

@@ -35,10 +35,12 @@ class Derivatives(NamedTuple):
 
     scores: np.ndarray
     """``g = ∇log π(a|s)`` for each choice, (m, k)."""
-    observed: np.ndarray
-    """Minus the Hessian."""
-    expected: np.ndarray
-    """``Σ N·E_π g·gᵀ``, with π's actions in the demonstrated states. It is 0 along weights that change nothing."""
+    negative_hessian: np.ndarray
+    information: np.ndarray
+    """``Σ g·gᵀ`` over the demonstrated states, half with their actions and half with π's.
+
+    It is 0 only along weights that change nothing, or that make the choices certain and right.
+    """
 
 
 class Likelihood:
@@ -53,8 +55,8 @@ class Likelihood:
         result = np.concatenate([log_policy[self._index(part)] for part, log_policy, _ in self._solutions(weights)])
         if len(bad := np.flatnonzero(result == -np.inf)):
             raise ValueError(
-                f"a demonstration takes action {choices.actions[bad[0]]} in state {choices.states[bad[0]]}, after which "
-                "the MDP has no sure way to its goal or to a terminal state. At gamma=1 every episode must end."
+                f"a demonstration takes action {choices.actions[bad[0]]} in state {choices.states[bad[0]]}, after "
+                "which there is no sure way to its goal or to a terminal state. At gamma=1 every episode must end."
             )
         return result
 
@@ -81,9 +83,12 @@ class Likelihood:
                 scores -= slopes[:, None]
                 now = part[choices.times[part] == t]
                 result.scores[now] = scores[choices.states[now], choices.actions[now]]
-                result.observed[:] += _squares(scores, excess[t])
+                result.negative_hessian[:] += _squares(scores, excess[t])
                 seen = np.unique(choices.states[now])
-                result.expected[:] += _squares(scores[seen], table[t, seen].sum(axis=1)[:, None] * policy[t, seen])
+                taken = table[t, seen]
+                result.information[:] += (
+                    _squares(scores[seen], taken + taken.sum(axis=1)[:, None] * policy[t, seen]) / 2
+                )
         return result
 
     def _solutions(self, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Solution]]:

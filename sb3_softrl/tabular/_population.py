@@ -26,10 +26,10 @@ class Curvature(NamedTuple):
     """The derivatives at a point. Only the gradient includes the penalty."""
 
     gradient: np.ndarray
-    observed: np.ndarray
-    """Minus the Hessian, (p, p)."""
-    expected: np.ndarray
-    """The information if the types were known."""
+    negative_hessian: np.ndarray
+    """(p, p)."""
+    information: np.ndarray
+    """As in `Derivatives`, if the types were known."""
     scores: np.ndarray
     """The gradients of the terms that the model takes as independent: choices, or with several types, episodes."""
     counts: sparse.csr_array
@@ -63,25 +63,32 @@ class Population:
         return Point(parameters, total, total - self.penalty @ parameters**2 / 2, np.exp(joint - each))
 
     def curvature(self, point: Point) -> Curvature:
-        """The observed information is that with known types, less the variance of the gradient over them."""
+        """The negative Hessian is that with known types, less the variance of the gradient over them."""
         (weights, log_shares), counts, pull = self.split(point.parameters), self.choices.counts, self.penalty
         own = [
             one.derivatives(weights[index], point.memberships[:, index] @ counts)
             for index, one in enumerate(self.likelihoods)
         ]
         if self.types == 1:
-            scores, observed, expected = own[0]
-            return Curvature(counts.sum(axis=0) @ scores - pull * point.parameters, observed, expected, scores, counts)
+            scores, negative_hessian, information = own[0]
+            return Curvature(
+                counts.sum(axis=0) @ scores - pull * point.parameters, negative_hessian, information, scores, counts
+            )
 
         (n, k), shares = (counts.shape[0], weights.shape[1]), np.exp(log_shares[1:])
         of_shares = n * (np.diag(shares) - np.outer(shares, shares))
-        observed, scores = block_diag(*(one.observed for one in own), of_shares), np.zeros((n, len(pull)))
+        negative_hessian, scores = (
+            block_diag(*(one.negative_hessian for one in own), of_shares),
+            np.zeros((n, len(pull))),
+        )
         for index, (one, members) in enumerate(zip(own, point.memberships.T, strict=True)):
             known = np.zeros_like(scores)
             known[:, index * k : (index + 1) * k] = counts @ one.scores
             known[:, weights.size :] = np.eye(self.types)[index, 1:] - shares
-            observed -= (known.T * members) @ known
+            negative_hessian -= (known.T * members) @ known
             scores += members[:, None] * known
-        expected = block_diag(*(one.expected for one in own), of_shares)
+        information = block_diag(*(one.information for one in own), of_shares)
         gradient = scores.sum(axis=0) - pull * point.parameters
-        return Curvature(gradient, observed + scores.T @ scores, expected, scores, sparse.eye_array(n, format="csr"))
+        return Curvature(
+            gradient, negative_hessian + scores.T @ scores, information, scores, sparse.eye_array(n, format="csr")
+        )

@@ -13,17 +13,17 @@ class Precision:
     def __init__(self, population: Population, maximum: Maximum) -> None:
         curvature = population.curvature(maximum.point)
         self._scores, self._counts = curvature.scores, curvature.counts
-        basis, flat = whiten(curvature.expected, population.n_steps)
+        basis, flat = whiten(curvature.information, population.n_steps)
         #: The number of parameters that change the policies.
         self.rank = basis.shape[1]
-        values, vectors = np.linalg.eigh(basis.T @ (curvature.observed + np.diag(population.penalty)) @ basis)
+        values, vectors = np.linalg.eigh(basis.T @ (curvature.negative_hessian + np.diag(population.penalty)) @ basis)
         basis, curved = basis @ vectors, values > 1e-6
         escaping = escapes(population, maximum, curvature)
         #: Columns that span the directions that are not determined.
         self.loose = np.hstack([escaping, flat, basis[:, ~curved]])
         self.loose /= np.abs(self.loose).max(axis=0, initial=0)
 
-        sizes = np.sqrt(np.diag(curvature.expected if maximum.reference is None else maximum.reference).clip(min=0))
+        sizes = np.sqrt(np.diag(curvature.information if maximum.reference is None else maximum.reference).clip(min=0))
         sizes[sizes <= 1e-9 * np.sqrt(population.n_steps)] = 1
         #: The parameters that have no finite best value, and all that are not determined.
         self.infinite, self.undetermined = (_moved(one * sizes[:, None]) for one in (escaping, self.loose))
@@ -55,9 +55,9 @@ class Precision:
     def reach(self, slope: np.ndarray) -> float:
         """How many clustered errors a 95% interval extends to each side, for the quantity with this gradient.
 
-        The fit absorbs part of each episode's gradient, so the clustered variance is too small, and with few episodes it
-        is noisy. Its mean and its degrees of freedom follow from each episode's part of the information, as in Bell and
-        McCaffrey's correction. For G equal episodes this is Student's t with G − 1 degrees of freedom.
+        The fit absorbs part of each episode's gradient, so the clustered variance is too small, and with few episodes
+        it is noisy. Its mean and its degrees of freedom (Satterthwaite's) follow from each episode's part of the
+        information. For G equal episodes this is Student's t with G − 1 degrees of freedom.
         """
         direction, n = self.outer_product @ slope, self._counts.shape[0]
         pulls = self._counts @ (self._scores * (self._scores @ direction)[:, None])

@@ -28,7 +28,7 @@ class Solution(NamedTuple):
     """The soft-optimal policy for one reward and one goal."""
 
     log_policy: np.ndarray
-    """(S, A), or (T, S, A). It is ``-inf`` throughout a state that is terminal, or from which there is no way to end."""
+    """(S, A), or (T, S, A). It is ``-inf`` throughout a state that is terminal, or that has no way to end."""
     ahead: Callable[[np.ndarray], np.ndarray]
     """From (S, k) to ``Σₜ (γP)ᵗ`` times it, where P is the policy's chain. It is not used with a horizon."""
     behind: Callable[[np.ndarray], np.ndarray]

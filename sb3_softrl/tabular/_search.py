@@ -10,11 +10,11 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 
 from sb3_softrl.tabular._chains import ConvergenceError
-from sb3_softrl.tabular._demonstrations import Steps
+from sb3_softrl.tabular._demonstrations import NO_GOAL, Steps
 from sb3_softrl.tabular._likelihood import Choices
 from sb3_softrl.tabular._population import Curvature, Point, Population
 
-# Newton's method takes its last step when that is shorter than this many standard errors, which leaves about the square.
+# Newton's method takes its last step when that is shorter than this many standard errors.
 _LAST_STEP = 1e-5
 # The rounding error allowed in the log-likelihood of one step.
 _ROUNDING = 1e-10
@@ -26,7 +26,7 @@ class Maximum(NamedTuple):
     converged: bool
     n_iterations: int
     reference: np.ndarray | None = None
-    """The expected information where the search began, far from any certainty. It measures lengths in any units."""
+    """The information where the search began, far from any certainty. It measures lengths in any units."""
 
 
 def whiten(information: np.ndarray, n_steps: float) -> tuple[np.ndarray, np.ndarray]:
@@ -59,9 +59,9 @@ def first_point(population: Population, steps: Steps) -> Point:
 
 
 def _neutral_point(population: Population) -> Point:
-    """Zero weights. At γ = 1 loops would then have unbounded entropy, so it is weights that make steps costly."""
+    """With zero weights, entropy pays for never ending. Where episodes end, it also tries to make steps costly."""
     chooser, zero = population.chooser, np.zeros(len(population.penalty))
-    if not chooser.undiscounted:
+    if not chooser.mdp.terminal.any() and population.choices.goals[0] == NO_GOAL:
         return population.at(zero)
     allowed = ~chooser.mdp.terminal[:, None] & (True if chooser.log_prior is None else chooser.log_prior > -np.inf)
     rows = chooser.features[np.broadcast_to(allowed, chooser.mdp.rewards.shape)]
@@ -74,6 +74,9 @@ def _neutral_point(population: Population) -> Point:
 
     direction = minimize(highest_reward, zero, jac=True, method="L-BFGS-B").x
     direction /= sizes * max(np.abs(rows @ direction).mean(), 1e-12)
+    if not chooser.undiscounted:
+        costly = (1 + np.log(chooser.mdp.n_actions)) * direction
+        return max(population.at(zero), population.at(costly), key=lambda point: point.value)
     for scale in [*1.5 ** np.arange(16), 0]:
         if point := attempt(population, scale * direction):
             return point
@@ -88,7 +91,7 @@ def newton(population: Population, point: Point, max_iterations: int, reference:
     n_steps, previous = population.n_steps, np.inf
     for iteration in range(1, max_iterations + 1):
         curvature = population.curvature(point)
-        reference = curvature.expected if reference is None else reference
+        reference = curvature.information if reference is None else reference
         step = _ascent(population, curvature)
         gain = step @ curvature.gradient
         # A step at most doubles the log-odds, or moves them by 2: a longer one can land where all is flat.
@@ -111,8 +114,8 @@ def newton(population: Population, point: Point, max_iterations: int, reference:
 def _ascent(population: Population, curvature: Curvature) -> np.ndarray:
     """Newton's step. Where the likelihood curves upwards, the curvature's sign is turned, so that it still climbs."""
     penalty = np.diag(population.penalty)
-    basis = whiten(curvature.expected + penalty, population.n_steps)[0]
-    values, vectors = np.linalg.eigh(basis.T @ (curvature.observed + penalty) @ basis)
+    basis = whiten(curvature.information + penalty, population.n_steps)[0]
+    values, vectors = np.linalg.eigh(basis.T @ (curvature.negative_hessian + penalty) @ basis)
     basis = basis @ vectors
     return basis @ (curvature.gradient @ basis / np.abs(values).clip(min=1e-6))
 
@@ -136,7 +139,7 @@ def best_of_starts(population: Population, single: Population, pooled: Maximum, 
     The types come back in order of falling share.
     """
     types, rng, curvature = population.types, np.random.default_rng(0), single.curvature(pooled.point)
-    basis = whiten(curvature.expected + np.diag(single.penalty), single.n_steps)[0]
+    basis = whiten(curvature.information + np.diag(single.penalty), single.n_steps)[0]
     pulls, lengths = curvature.counts @ curvature.scores @ basis, curvature.counts.sum(axis=1) / single.n_steps
     reference = block_diag(*[pooled.reference] * types, len(pulls) * np.eye(types - 1))
     maxima = []
@@ -164,7 +167,7 @@ def escapes(population: Population, maximum: Maximum, curvature: Curvature) -> n
     if maximum.reference is None:
         return np.zeros((len(curvature.gradient), 0))
     basis, point = whiten(maximum.reference, population.n_steps)[0], maximum.point
-    values, vectors = np.linalg.eigh(basis.T @ (curvature.expected + np.diag(population.penalty)) @ basis)
+    values, vectors = np.linalg.eigh(basis.T @ (curvature.information + np.diag(population.penalty)) @ basis)
     if (vanished := basis @ vectors[:, values < 1e-7]).size:
         further = attempt(population, point.parameters + vanished @ (point.parameters @ maximum.reference @ vanished))
         if further and further.value > point.value - 1e-4:

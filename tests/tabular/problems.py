@@ -65,3 +65,19 @@ def random_problem(seed, n_states=4, n_actions=3, *, terminal=True, deterministi
 
 def single_state(rewards):
     return TabularMDP(np.ones((1, len(rewards), 1)), [rewards], [1])
+
+
+def errors_by_differences(log_likelihoods, parameters, step=3e-4):
+    """The gradient, the errors from the Hessian, and the clustered errors, of a function with one term per episode."""
+    axes = step * np.eye(len(parameters))
+    centre, ahead, behind = (
+        np.array([log_likelihoods(parameters + move) for move in moves]) for moves in ([0], axes, -axes)
+    )
+    scores, bends = (ahead - behind).T / (2 * step), (ahead + behind - 2 * centre).sum(axis=1)
+    hessian = np.diag(bends)
+    for i, j in zip(*np.triu_indices(len(axes), 1), strict=True):
+        both = sum(log_likelihoods(parameters + sign * (axes[i] + axes[j])) - centre for sign in (1, -1)).sum()
+        hessian[i, j] = hessian[j, i] = (both - bends[i] - bends[j]) / 2
+    inverse = np.linalg.inv(-hessian / step**2)
+    clustered = inverse @ scores.T @ scores @ inverse * len(scores) / (len(scores) - 1)
+    return scores.sum(axis=0), np.sqrt(np.diag(inverse)), np.sqrt(np.diag(clustered))

@@ -19,3 +19,6 @@ def test_the_example_recovers_the_costs_of_a_simulated_superintendent(tmp_path):
     assert (np.abs(fit.weights - costs) < 3 * fit.standard_errors).all() and (fit.standard_errors < costs / 8).all()
     line = SCRIPT["draw"](decisions, fit).axes[0].lines[0]
     assert line.get_ydata()[40] == 100 * fit.policy[40, 1]
+    # After its first 100 months, a fleet replaces engines at about the long-run rate.
+    engines, low, high = SCRIPT["demand"](fit, 1)
+    assert low < engines < high and abs(engines - 12 * buses.actions[:, 100:].mean()) < 0.02

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
+from scipy import stats
 
+from benchmarks.people import shoppers
 from sb3_softrl import Dataset
 from sb3_softrl.envs import GridWorld
 from sb3_softrl.tabular import TabularMDP, fit_reward, infer, sample_trajectories, soft_value_iteration
 from tests.offline.problems import logs_of
 from tests.support import random_mdp
+from tests.tabular.problems import single_state
 
-MDP = random_mdp(3)
+MDP, BANDIT = random_mdp(3), single_state([0, 0])
 FEATURES = np.random.default_rng(0).normal(size=(5, 3, 2))
 POLICY = soft_value_iteration(MDP.with_rewards(FEATURES @ [1.0, -0.5]), 0.9).policy
 LOGS = logs_of(MDP, POLICY, 300, 6, seed=0)
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.mark.parametrize("horizon", [None, 6])
 def test_standard_errors_are_those_of_finite_differences(horizon):
-    fit = fit_reward(MDP, LOGS, FEATURES, 0.9, temperature=0.5, horizon=horizon, l2=0, tolerance=1e-8)
+    fit = fit_reward(MDP, LOGS, FEATURES, 0.9, temperature=0.5, horizon=horizon)
     times = np.concatenate([np.arange(length) for length in LOGS.episode_lengths])
 
     def log_probs(change):
@@ -36,15 +39,19 @@ def test_standard_errors_are_those_of_finite_differences(horizon):
         for b in steps
     ]
     scores = np.array([(log_probs(step) - log_probs(-step)) / 2e-3 for step in steps])
-    assert_allclose(fit.standard_errors, np.sqrt(np.diag(np.linalg.inv(np.negative(hessian)))), rtol=1e-4)
+    inverse = np.linalg.inv(np.negative(hessian))
+    influences = inverse @ np.add.reduceat(scores, np.flatnonzero(times == 0), axis=1)
+    assert_allclose(fit.covariance, influences @ influences.T * 300 / 299, rtol=1e-4)
+    assert_allclose(fit.standard_errors**2, np.diag(fit.covariance))
+    assert_allclose(fit.hessian_errors, np.sqrt(np.diag(inverse)), rtol=1e-4)
     assert_allclose(fit.outer_product_errors, np.sqrt(np.diag(np.linalg.inv(scores @ scores.T))), rtol=1e-4)
     assert fit.score(LOGS.select(slice(10))) == pytest.approx(log_probs(0)[: LOGS.episode_lengths[:10].sum()].sum())
 
 
 def test_named_features_of_both_shapes_are_summarised():
     of_state = np.array([1.0, 0, 2, 0, 0])
-    fit = fit_reward(MDP, LOGS, {"taste": FEATURES[..., 0], "place": of_state}, 0.9, l2=0)
-    plain = fit_reward(MDP, LOGS, np.stack([FEATURES[..., 0], np.tile(of_state[:, None], 3)], axis=2), 0.9, l2=0)
+    fit = fit_reward(MDP, LOGS, {"taste": FEATURES[..., 0], "place": of_state}, 0.9)
+    plain = fit_reward(MDP, LOGS, np.stack([FEATURES[..., 0], np.tile(of_state[:, None], 3)], axis=2), 0.9)
     assert_allclose(fit.weights, plain.weights)
     assert fit.summary().splitlines()[2].split()[:3] == [
         "place",
@@ -62,10 +69,67 @@ def test_weights_that_are_not_identified_are_named():
     )
 
 
-def test_a_penalty_that_moves_the_weights_warns():
-    with pytest.warns(RuntimeWarning, match=r"l2=0.01 is moving the weights: that of 'feature 0'"):
-        moved = fit_reward(MDP, LOGS, FEATURES * [0.003, 1], 0.9)
-    assert 0.003 * moved.weights[0] < 0.6 * fit_reward(MDP, LOGS, FEATURES, 0.9).weights[0]
+@pytest.mark.parametrize("gamma", [0, 0.9, 0.99999])
+def test_the_fit_is_the_same_in_any_units(gamma):
+    plain, scaled = (fit_reward(MDP, LOGS, FEATURES * units, gamma) for units in ([1, 1], [1e-7, 1e9]))
+    assert plain.converged and scaled.converged
+    assert_allclose(np.multiply([scaled.weights, *scaled.intervals], [1e-7, 1e9]), [plain.weights, *plain.intervals])
+
+
+def test_equal_episodes_give_students_interval():
+    bought = np.array([1, 2, 2, 3, 7])
+    fit = fit_reward(BANDIT, [[(0, 0)] * (10 - n) + [(0, 1)] * n for n in bought], [[[1e6], [1e6 + 1]]], 0)
+    error = stats.sem(bought / 10) / (0.3 * 0.7)
+    assert_allclose([fit.weights[0], fit.standard_errors[0]], [np.log(3 / 7), error])
+    halves = fit_reward(BANDIT, [[(0, 0)] * (10 - n) + [(0, 1)] * n for n in bought + 2], [[[0], [1]]], 0)
+    assert_allclose(np.ravel(halves.intervals), stats.t.interval(0.95, 4, 0, stats.sem(bought / 10) * 4))
+
+
+def test_one_episode_is_clustered_by_its_stretches_and_copies_fall_back_on_the_hessian():
+    steps = np.random.default_rng(0).integers([1, 2], size=(200, 2))
+    whole, cut, copies = (
+        fit_reward(BANDIT, one, [[[0], [1]]], 0) for one in ([steps], np.split(steps, 20), [steps] * 2)
+    )
+    assert_allclose(whole.intervals, cut.intervals)
+    assert "20 stretches of one episode" in whole.summary() and "from the Hessian" in copies.summary()
+    assert copies.standard_errors[0] == pytest.approx((400 * steps[:, 1].var()) ** -0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [10, 40, 400])
+def test_the_intervals_cover_the_truth_when_people_differ(n):
+    rng = np.random.default_rng(0)
+    low, high = np.transpose([np.ravel(shoppers(n, rng, unequal=True)[0].intervals) for _ in range(1000)])
+    assert 0.93 <= np.mean((low < 0) & (high > 0)) <= 0.97
+
+
+@pytest.mark.parametrize("gamma", [0, 0.9])
+def test_separation_is_named_and_leaves_the_other_weights_alone(gamma):
+    """The demonstrators never took action 1 in state 0, so only forbidding it explains them best."""
+    allowed = np.arange(15).reshape(5, 3) != 1
+    data = logs_of(MDP, allowed / allowed.sum(axis=1, keepdims=True), 50, 6, seed=0)
+    with pytest.warns(RuntimeWarning, match="weights of 'never' have no finite value, because of perfect separation"):
+        fit = fit_reward(MDP, data, {"taste": FEATURES[..., 0], "never": ~allowed}, gamma)
+    limit = fit_reward(MDP, data, FEATURES[..., :1], gamma, prior=allowed)
+    assert not fit.converged and "no finite value" in fit.summary()
+    assert_allclose([fit.weights[0], *fit.standard_errors], [*limit.weights, *limit.standard_errors, np.inf], rtol=1e-6)
+
+
+def test_an_outlier_is_not_taken_for_separation():
+    mdp = TabularMDP(np.full((2, 2, 2), 0.5), np.zeros((2, 2)), [1, 0])
+    fit = fit_reward(mdp, [[(0, 1)], [(0, 1)], [(0, 0)], [(1, 1)]], [[[0], [1]], [[0], [1e5]]], 0)
+    assert fit.converged and fit.weights[0] == pytest.approx(np.log(2))
+
+
+def test_held_out_steps_are_scored_with_their_own_masks():
+    allowed = np.arange(15).reshape(5, 3) != 1
+    fit, test = (
+        fit_reward(MDP, LOGS, FEATURES, 0.9),
+        logs_of(MDP, allowed / allowed.sum(1, keepdims=True), 20, 6, seed=0),
+    )
+    policy = soft_value_iteration(MDP.with_rewards(fit.rewards), 0.9, prior=allowed).policy
+    expected = np.log(policy[test.observations, test.actions]).sum()
+    assert fit.score(replace(test, masks=allowed[test.observations])) == pytest.approx(expected)
 
 
 def test_impossible_moves_warn():

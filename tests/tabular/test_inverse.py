@@ -4,11 +4,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special
 
 from sb3_softrl.envs import GridWorld
-from sb3_softrl.tabular import fit_reward, sample_trajectories, soft_value_iteration
-from sb3_softrl.tabular._demonstrations import count_steps
-from sb3_softrl.tabular._likelihood import Likelihood
-from sb3_softrl.tabular._policies import as_log_prior
-from sb3_softrl.tabular.planning import Planner
+from sb3_softrl.tabular import fit_reward, inverse, sample_trajectories, soft_value_iteration
 from tests.tabular.problems import random_problem, single_state
 
 
@@ -26,22 +22,14 @@ def ragged_episodes(p, n):
 
 
 @pytest.mark.parametrize(("gamma", "horizon"), [(0.9, None), (0.9, 5), (1, 7)])
-def test_the_gradient_equals_finite_differences_on_episodes_cut_anywhere(gamma, horizon):
+def test_both_searches_find_the_same_weight_for_each_state(gamma, horizon, monkeypatch):
     p = random_problem(0)
-    mdp, episodes = p.mdp, ragged_episodes(p, 20)
-    log_prior = as_log_prior(mdp, p.prior)
-    likelihood = Likelihood(Planner(mdp, gamma, 0.6, log_prior), count_steps(mdp, episodes, log_prior, horizon))
-    plan = likelihood.plan(mdp.rewards)
-
-    def value(rewards):
-        return log_likelihood(
-            soft_value_iteration(mdp.with_rewards(rewards), gamma, 0.6, p.prior, horizon).policy, episodes
-        )
-
-    steps = 1e-4 * np.eye(12).reshape(12, 4, 3)
-    differences = [(value(mdp.rewards + step) - value(mdp.rewards - step)) / 2e-4 for step in steps]
-    assert likelihood.value(plan) == pytest.approx(value(mdp.rewards))
-    assert_allclose(likelihood.gradient(plan).ravel(), differences, atol=1e-5)
+    arguments = {"gamma": gamma, "temperature": 0.6, "prior": p.prior, "horizon": horizon, "tolerance": 1e-7}
+    newton = fit_reward(p.mdp, ragged_episodes(p, 20), **arguments)
+    monkeypatch.setattr(inverse, "_FEW_STATES", 0)
+    assert_allclose(fit_reward(p.mdp, ragged_episodes(p, 20), **arguments).weights, newton.weights, atol=1e-3)
+    policy = soft_value_iteration(p.mdp.with_rewards(newton.rewards), gamma, 0.6, p.prior, horizon).policy
+    assert newton.log_likelihood == pytest.approx(log_likelihood(policy, ragged_episodes(p, 20)))
 
 
 @pytest.mark.parametrize("horizon", [None, 5])
@@ -94,6 +82,12 @@ def test_informative_features_recover_the_weights_themselves():
     assert_allclose(fit_reward(env.mdp, episodes, features, gamma=0.9).weights, [-1.5, 3], atol=0.15)
 
 
+def test_episodes_cut_off_far_from_the_end_still_show_the_cost_of_a_step():
+    mdp = GridWorld(["S.......G"], step_reward=-2).mdp
+    episodes = sample_trajectories(mdp, soft_value_iteration(mdp).policy, 200, horizon=3, seed=0).episodes
+    assert fit_reward(mdp, episodes, {"step": np.ones((9, 4))}).weights[0] == pytest.approx(-2, abs=0.1)
+
+
 def test_shaping_cannot_be_identified():
     p = random_problem(0)
     potential = np.array([3.0, -1, 2, 0])
@@ -120,11 +114,12 @@ def test_stopping_early_is_reported():
         ({"horizon": 1}, "2 steps, more than the horizon of 1"),
         ({"features": np.ones(4)}, r"features must have shape \(4, k\) or \(4, 3, k\)"),
         ({"features": np.full((4, 3, 1), np.nan)}, "nan at state 0, action 0, feature 0"),
-        ({"gamma": 1}, "gamma=1 needs a horizon"),
+        ({"mdp": single_state([0, 0]), "gamma": 1}, "gamma=1 needs a horizon"),
+        ({"types": 0}, "types must be"),
         ({"temperature": 0}, "temperature must be"),
         ({"l2": -1}, "l2 must be"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        fit_reward(random_problem(0).mdp, **{"demonstrations": [[(0, 0), (1, 2)]], **arguments})
+        fit_reward(**{"mdp": random_problem(0).mdp, "demonstrations": [[(0, 0), (1, 2)]], **arguments})
