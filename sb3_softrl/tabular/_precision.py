@@ -37,9 +37,9 @@ class Precision:
         influences = self._counts @ scores @ basis.T
         influences, n = influences - influences.mean(axis=0), len(influences)
         clustered = influences.T @ influences * n / max(n - 1, 1)
-        #: False if the episodes show no spread at all, as when they are copies of one another.
-        self.is_clustered = bool((np.diag(clustered) > 1e-10 * np.diag(self.hessian))[~self.undetermined].all())
-        self.clustered = clustered if self.is_clustered else self.hessian
+        #: The parameters in which the episodes show no spread, as when only one bears on them. They get the Hessian's.
+        self.unclustered = (np.diag(clustered) <= 1e-6 * np.diag(self.hessian)) & ~self.undetermined
+        self.clustered = clustered + self.hessian * np.outer(self.unclustered, self.unclustered)
 
     def errors(self, covariance: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Of the quantities whose gradients are the rows of ``slopes``."""
@@ -65,7 +65,7 @@ class Precision:
         parts, solved = pulls @ direction, pulls @ self.outer_product
         absorbed, shared = (solved * pulls).sum(axis=1), solved.T @ pulls
         mean, square = (parts - absorbed).sum(), parts @ (parts - 2 * absorbed) + (shared * shared.T).sum()
-        if not self.is_clustered or mean <= 1e-6 * parts.sum():
+        if self.unclustered[slope != 0].all() or mean <= 1e-6 * parts.sum():
             return float(stats.norm.ppf(0.975))
         return float(stats.t.ppf(0.975, max(mean**2 / square, 1)) * np.sqrt(parts.sum() / mean * (n - 1) / n))
 

@@ -188,7 +188,9 @@ class RewardFit:
         settings = f"gamma={self._chooser.gamma:g}, temperature={problem.temperature:g}, l2={problem.l2:g}"
         ending = f"log-likelihood {self.log_likelihood:.3f} over {self._population.n_steps:,.0f} steps; {settings}"
         groups = "episodes" if np.ptp(problem.steps.episodes) else "stretches of one episode"
-        errors = f"clustered by {n_groups:,} {groups}" if precision.is_clustered else "from the Hessian"
+        errors = f"clustered by {n_groups:,} {groups}"
+        if names := self._named(precision.unclustered):
+            errors += f", but from the Hessian for {names}, where they show no spread"
         return "\n".join(
             [*lines, ending + "; not converged" * (not self.converged), f"BIC {self.bic:.1f}; errors {errors}"]
         )
@@ -202,9 +204,9 @@ class RewardFit:
             )
         if self._separated:
             return (
-                f"The weights of {self._named(self._precision.infinite)} have no finite value, because of perfect separation: they predict some choices "
-                "without error, so larger ones always fit better. Drop or merge those features, get more data, or "
-                "pass a penalty such as l2=0.01."
+                f"The weights of {self._named(self._precision.infinite)} have no finite value, because of perfect "
+                "separation: they predict some choices without error, so larger ones always fit better. Drop or merge "
+                "those features, get more data, or pass a penalty such as l2=0.01."
             )
         if not self._maximum.converged:
             return f"fit_reward stopped after {self.n_iterations} iterations, short of a maximum of the likelihood."

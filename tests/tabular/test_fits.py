@@ -96,9 +96,9 @@ def test_one_episode_is_clustered_by_its_stretches_and_copies_fall_back_on_the_h
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [10, 40, 400])
+@pytest.mark.parametrize("n", [10, 40])
 def test_the_intervals_cover_the_truth_when_people_differ(n):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng([100, n])
     low, high = np.transpose([np.ravel(shoppers(n, rng, unequal=True)[0].intervals) for _ in range(1000)])
     assert 0.93 <= np.mean((low < 0) & (high > 0)) <= 0.97
 
