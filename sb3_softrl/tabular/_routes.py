@@ -97,7 +97,7 @@ class Network:
 def solve_by_iteration(mdp: TabularMDP, logits: np.ndarray) -> Solution:
     """Soft policy iteration, for any moves. An action after which the episode may never end is not taken."""
     allowed, policy = _ways_to_end(mdp, logits > -np.inf)
-    live = allowed.any(axis=1)
+    live = np.asarray(allowed.any(axis=1))
     earned = np.where(allowed, logits, 0)
     source, v = (policy * earned).sum(axis=1), np.zeros(mdp.n_states)
     for _ in range(100):

@@ -252,8 +252,9 @@ class RewardFit:
         evidence = np.log(np.outer(self.shares, np.bincount(known.goals[known.times == 0])[self.goals]).clip(1e-300))
         if np.size(trip):
             steps = read_steps(chooser.mdp, [trip], chooser.log_prior, chooser.horizon)
-            times = [steps.times] * (chooser.horizon is not None)
-            evidence = evidence + self._log_policy[(..., *times, steps.states, steps.actions)].sum(axis=-1)
+            tables = self._log_policy.reshape(*evidence.shape, -1, *chooser.mdp.rewards.shape)
+            times = steps.times * (chooser.horizon is not None)
+            evidence = evidence + tables[:, :, times, steps.states, steps.actions].sum(axis=-1)
         if evidence.max() == -np.inf:
             raise ValueError("this trip has passed, or can no longer reach, every goal of the demonstrations")
         probabilities = np.zeros(chooser.mdp.n_states)

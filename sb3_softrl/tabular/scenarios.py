@@ -96,12 +96,12 @@ def play(
     :param starts: For each goal, the share of all episodes that are bound for it and start in each state.
     """
     shape = chooser.mdp.rewards.shape
-    odds = np.empty((len(weights), len(starts), *[chooser.horizon] * bool(chooser.horizon), *shape))
+    odds = np.empty((len(weights), len(starts), *([chooser.horizon] if chooser.horizon else []), *shape))
     visits, others = np.zeros(shape), 1 - np.eye(shape[1])
     for own, share, table in zip(weights, shares, odds, strict=True):
         for index, (goal, solution) in enumerate(zip(starts, chooser.solve(own, starts), strict=True)):
             policy = as_probabilities(solution.log_policy)
-            # The logistic function takes a log-odds below −750 to exactly 0.
+            # The logistic function takes this log-odds to exactly 0.
             table[index] = np.log(policy.clip(min=1e-300)) - np.log((policy @ others).clip(min=1e-300))
             table[index][policy == 0] = -750
             visits += share * _visits(chooser, goal, solution, starts[goal], steps)
