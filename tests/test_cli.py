@@ -58,7 +58,8 @@ def test_from_a_config_to_an_evaluated_and_plotted_model(softrl, tmp_path):
     assert softrl(f"evaluate {folder}").out.startswith("Pay-v0: mean return 12.50 (95% CI 12.50 to 12.50, 10 episodes")
     result = json.loads(softrl(f"evaluate {folder} --best --stochastic --episodes 2 --json").out)
     assert (result["timesteps"], result["deterministic"], result["returns"]) == (64, False, [12.5, 12.5])
-    assert softrl(f"evaluate {folder} --safe --gym-packages {MODULE} --env-kwargs pay:1").out.count("5.00") == 3
+    other = softrl(f"evaluate {folder} --safe --gym-packages {MODULE} --env-kwargs pay:1").out
+    assert "mean return 5.00 (95% CI 5.00 to 5.00" in other and "Random actions earn 5.00" in other
     assert (tmp_path / softrl(f"plot {folder}").out.strip()).read_bytes().startswith(b"\x89PNG")
     assert softrl("report 'my logs'").out == (tmp_path / "my logs/report.md").read_text()
     assert "Pay-v0_2" in softrl(f"{TRAIN} -f 'my logs' -i {folder}/best_model.zip --no-progress").out
@@ -68,7 +69,7 @@ def test_the_printed_command_resumes_a_stopped_run(softrl, tmp_path):
     callback = shlex.quote(f"callback:{signal_at(40, 'SIGTERM', tmp_path)}")
     stopped = softrl(f'{TRAIN} {callback} -n 128 -f "it\'s here"', status=143)
     command = stopped.err.rpartition("softrl ")[2]
-    assert "so it takes no --n-timesteps" in softrl(f"{command} -n 999", status=1).err
+    assert "first finish this one" in softrl(f"{command} -n 999", status=1).err
     assert "Resuming at step 64" in softrl(command).err
     assert "already finished" in softrl(command).err
 

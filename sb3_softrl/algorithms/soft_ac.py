@@ -31,8 +31,11 @@ __all__ = ["SoftAC"]
 
 # With "auto" on a dataset, τ steers KL(π‖prior) to this many nats for each dimension of the action.
 _OFFLINE_KL = 0.5
-# With "auto", this share of the steps is random until the rewards tell of the state, or for half of the budget. The
-# share then falls to 0 over the second number of steps. The rewards are looked at once in the third.
+# With "auto", all actions are random for this share of the budget, up to this many steps. A policy that takes over
+# sooner settles on the first gait that it finds.
+_BLIND_SHARE, _MOST_BLIND_STEPS = 0.05, 5000
+# This share of the later steps is random until the rewards tell of the state, or for half of the budget. The share
+# then falls to 0 over at most the second number of steps. The rewards are looked at once in the third.
 _RANDOM_SHARE, _FADING_STEPS, _LOOKING_INTERVAL = 0.5, 2000, 500
 _AUTO_STEPS, _LONGEST_CALL = 3, 50
 # One read from the buffer has at most about this many numbers of observations.
@@ -249,24 +252,26 @@ class SoftAC(ContinuousAlgorithm):
         super()._on_step()
 
     def _choose(self, n_envs: int, warming_up: bool) -> np.ndarray:
-        """Single random actions cancel out, so with ``"auto"`` each is held for a while. A prior explores by itself."""
+        """Where rewards are rare, ``"auto"`` holds random actions, since single ones cancel out. A prior needs none."""
         agent, rng, guided = self._agent, self._random.train, isinstance(self._agent.prior, ModelPrior)
         if warming_up and guided:
             guide: Any = agent.prior.agent
             played = guide.to_env(guide.family.sample(guide(agent.for_prior(self._last_obs)), rng))
             return agent.family.unit(played.reshape(n_envs, -1))
+        steps, explores = self.num_timesteps + self._earlier_steps, is_auto(self.temperature) and not guided
+        blind = max(min(_BLIND_SHARE * self._total_timesteps, _MOST_BLIND_STEPS), self.learning_starts)
+        warming_up = warming_up or (explores and self._signal_step is None and steps < blind)
         if warming_up and not (self.use_sde and self.use_sde_at_warmup):
             actions = agent.any_allowed(None, n_envs, rng)
         else:
             mean, log_std = agent.family.split(agent.params(self._last_obs, None))
             actions = np.tanh(mean + np.exp(log_std) * self._next_noise(mean.shape))
-        if guided or not is_auto(self.temperature):
+        if warming_up or not explores:
             return actions
-        steps = self.num_timesteps + self._earlier_steps
-        if self._signal_step is None and not warming_up and steps % _LOOKING_INTERVAL < n_envs and self._has_signal():
+        if self._signal_step is None and (steps - blind) % _LOOKING_INTERVAL < n_envs and self._has_signal():
             self._signal_step = steps
-        since = steps - (self._signal_step or max(self._total_timesteps / 2, self.learning_starts))
-        if (share := 1.0 if warming_up else _RANDOM_SHARE * min(1 - since / _FADING_STEPS, 1)) <= 0:
+        last = self._signal_step or self._total_timesteps / 2
+        if (share := _RANDOM_SHARE * min(1 - (steps - last) / min(max(last - blind, 1), _FADING_STEPS), 1)) <= 0:
             return actions
         if len(self._holds) != n_envs:
             self._holds = [[] for _ in range(n_envs)]

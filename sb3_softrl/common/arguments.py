@@ -18,8 +18,10 @@ from sb3_softrl.common.rules import NON_NEGATIVE as NON_NEGATIVE
 from sb3_softrl.common.rules import POSITIVE as POSITIVE
 from sb3_softrl.common.rules import Rule as Rule
 from sb3_softrl.common.rules import integer as integer
+from sb3_softrl.common.rules import is_auto as is_auto
 from sb3_softrl.common.rules import number as number
 from sb3_softrl.common.rules import optional as optional
+from sb3_softrl.common.rules import or_auto as or_auto
 from sb3_softrl.common.rules import schedulable as schedulable
 
 
@@ -121,11 +123,3 @@ def copy_kwargs(name: str, kwargs: Any) -> dict[str, Any]:
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"{name} must be a dict, got {kwargs!r}")
     return {key: copy_kwargs(key, item) if type(item) is dict else item for key, item in (kwargs or {}).items()}
-
-
-def is_auto(value: Any) -> bool:
-    return type(value) is str and value == "auto"
-
-
-def or_auto(rule: Rule) -> Rule:
-    return lambda name, value: value if is_auto(value) else rule(name, value)

@@ -30,6 +30,14 @@ def optional(rule: Rule) -> Rule:
     return lambda name, value: None if value is None else rule(name, value)
 
 
+def is_auto(value: Any) -> bool:
+    return type(value) is str and value == "auto"
+
+
+def or_auto(rule: Rule) -> Rule:
+    return lambda name, value: value if is_auto(value) else rule(name, value)
+
+
 def schedulable(rule: Rule, first: Rule | None = None) -> Rule:
     """A number that satisfies ``rule``, or a schedule whose first value satisfies ``first``, by default the same."""
 

@@ -13,7 +13,7 @@ from torch import nn
 from sb3_softrl.common.atomic import atomic_write
 
 FILE_NAME = "tuner.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Tensors = dict[str, th.Tensor]
 
@@ -66,7 +66,7 @@ def read_into(folder: Path, modules: dict[str, nn.Module], optimizer: th.optim.A
             version = manifest["format_version"]
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
             raise ValueError(f"{path} is damaged, or was not written by FineTuner.save: {error}") from error
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{path} has format {version}, and this sb3_softrl reads {FORMAT_VERSION}: upgrade it")
     theirs, (tensors, ours) = manifest["layout"], _contents(modules, optimizer)
     for name in ours | theirs:
@@ -79,4 +79,11 @@ def read_into(folder: Path, modules: dict[str, nn.Module], optimizer: th.optim.A
     with th.no_grad():
         for name, tensor in saved.items():
             tensors[name].copy_(tensor)
-    return manifest["state"]
+    return _from_format_1(manifest["state"]) if version == 1 else manifest["state"]
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Such a run had a fixed rate and τ, and its prior had the adapters off."""
+    defaults, first = {"learning_rate": 1e-5, "temperature": 0.05}, (state["history"] or [{}])[0]
+    fixed = {name: first.get(f"train/{name}", default) for name, default in defaults.items()}
+    return state | {"steering": {"adapted": state["adapted"], "fixed": fixed}, "prior_has_adapters": False}

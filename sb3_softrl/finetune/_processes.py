@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch as th
 from torch import nn
 
@@ -31,7 +32,11 @@ class OneProcess:
         """The items of all processes, once each has got here."""
         return items
 
-    def precision(self) -> AbstractContextManager[Any]:
+    def pooled(self, *arrays: np.ndarray) -> np.ndarray:
+        return np.concatenate(self.gather(list(arrays)))
+
+    def precision(self, cache: bool = True) -> AbstractContextManager[Any]:
+        """:param cache: Whether weights that have been rounded once may be used again."""
         return nullcontext()
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -56,8 +61,8 @@ class Accelerated(OneProcess):
     def gather(self, items: list[Any]) -> list[Any]:
         return self._accelerate.utils.gather_object(items)
 
-    def precision(self) -> AbstractContextManager[Any]:
-        return self._accelerator.autocast()
+    def precision(self, cache: bool = True) -> AbstractContextManager[Any]:
+        return self._accelerator.autocast(self._accelerate.AutocastKwargs(cache_enabled=cache))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self._accelerator.no_sync(self.log_probs)

@@ -57,13 +57,19 @@ def log_probs_of(name: str, module: Any, inputs: Any, outputs: Any) -> th.Tensor
 
 def frozen_copy(sampler: nn.Module) -> nn.Module:
     """The sampler as it is now. Weights that are already frozen are shared with it, not copied."""
-    frozen = copy.deepcopy(sampler, {id(weight): weight for weight in sampler.parameters() if not weight.requires_grad})
+    shared = {id(weight): weight for weight in sampler.parameters() if not weight.requires_grad}
+    return copy.deepcopy(sampler, shared).requires_grad_(False)
+
+
+def switch_adapters(frozen: nn.Module, on: bool) -> None:
+    """Turn a frozen copy's PEFT adapters on or off."""
+    verb = "enable" if on else "disable"
     for module in frozen.modules():
         if hasattr(module, "disable_adapter_layers") and hasattr(module, "peft_config"):
-            module.disable_adapter_layers()  # type: ignore[operator]
+            getattr(module, f"{verb}_adapter_layers")()
         elif getattr(module, "_hf_peft_config_loaded", False):  # `transformers` has put the adapter in by itself.
-            module.disable_adapters()  # type: ignore[operator]
-    return frozen.requires_grad_(False)
+            getattr(module, f"{verb}_adapters")()
+    frozen.requires_grad_(False)
 
 
 @contextmanager

@@ -9,14 +9,15 @@ from sb3_softrl.common.rules import (
     integer,
     is_schedule,
     optional,
+    or_auto,
     schedulable,
     value_at,
 )
 
 _RULES = {
-    "temperature": schedulable(NON_NEGATIVE),
+    "temperature": or_auto(schedulable(NON_NEGATIVE)),
     "target_prior_kl": optional(schedulable(POSITIVE)),
-    "learning_rate": schedulable(NON_NEGATIVE, first=POSITIVE),
+    "learning_rate": or_auto(schedulable(NON_NEGATIVE, first=POSITIVE)),
     "group_size": integer(2),
     "batch_size": integer(1),
     "micro_batch_size": optional(integer(1)),
@@ -35,14 +36,14 @@ def check_settings(tuner: object) -> None:
         setattr(tuner, name, rule(name, getattr(tuner, name)))
     for name, target in _TARGETS.items():
         value = getattr(tuner, name)
-        if getattr(tuner, target) is not None and (is_schedule(value) or value == 0):
+        if getattr(tuner, target) is not None and value != "auto" and (is_schedule(value) or value == 0):
             raise ValueError(f"{name}={value!r} cannot be adapted: give a positive number, or pass {target}=None")
 
 
-def settings_at(tuner: object, progress_remaining: float, adapted: dict[str, float]) -> dict[str, Any]:
+def settings_at(tuner: object, progress_remaining: float) -> dict[str, Any]:
     check_settings(tuner)  # A callback may have assigned one.
     now = {name: getattr(tuner, name) for name in _RULES}
     for name, setting in now.items():
-        if is_schedule(setting):
+        if setting != "auto" and is_schedule(setting):
             now[name] = _RULES[name](f"the schedule of {name}", value_at(setting, progress_remaining))
-    return now | {name: value for name, value in adapted.items() if now[_TARGETS[name]] is not None}
+    return now

@@ -153,7 +153,7 @@ def test_the_policy_takes_a_batchs_observations(space, engine):
 @pytest.mark.parametrize(
     ("members", "error", "message"),
     [
-        ({"info_keys": ("price",)}, ValueError, r"info_keys names 'price', but the info of env 0 has only \['cost'"),
+        ({"info_keys": ("price",)}, ValueError, r"info\['price'\] is needed .* env 0 has only \['cost'"),
         ({"info_keys": "cost"}, TypeError, r"such as \('cost',\)"),
         ({"rewards": lambda _, steps: steps.rewards[:, None]}, ValueError, r"rewards\(\) must return .* shape"),
         ({"rewards": lambda _, steps: steps.rewards * np.nan}, FloatingPointError, r"from rewards\(\) is nan"),

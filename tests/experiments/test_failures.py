@@ -211,7 +211,7 @@ def test_a_checkpoint_without_its_buffer_resumes_and_says_so(algo, tmp_path, no_
     updates = load_run(run.path)[0]._n_updates
     resume(run.path)
     assert "has no replay buffer" in caplog.text
-    assert [(note["step"], note["stored"]) for note in notes[1:]] == [(112, 0), (256, 144)]
+    assert [(note["step"], note["stored"]) for note in notes[1:]] == [(112 + 32, 32), (256, 144)]
     assert load_run(run.path)[0]._n_updates - updates == (144 - 32) // 16, "learning_starts steps come first"
 
 

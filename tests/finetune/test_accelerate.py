@@ -28,7 +28,9 @@ def test_two_processes_take_the_step_that_one_would_on_all_their_samples(tmp_pat
                 assert inputs == xs + other_xs
                 return list(map(tuple, words + other_words))
 
-        alone = toy.learn(toy.tuner(Replay(), batch_size=6, **SETTINGS), 6)
+        alone = toy.tuner(Replay(), batch_size=6, **SETTINGS)
+        alone._check_log_prob = lambda _: None  # It would use up the draws.
+        toy.learn(alone, 6)
         assert_allclose(first["logits"], alone.sampler.logits.detach(), atol=1e-8)
         assert first["history"][-1] == pytest.approx(alone.history[-1])
 

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and a tokenizer of a few words."""
 
+import json
 import pickle
 from collections import Counter
 from itertools import product
@@ -41,12 +42,24 @@ def model(kind):
             hidden_size=8, num_hidden_layers=1, state_size=2, initializer_range=0.3, **IDS
         )
         return transformers.MambaForCausalLM(config)
+    if kind in ("roberta", "encoder"):  # Its positions start after the padding token, which it never draws.
+        size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        ids = IDS | {"vocab_size": 6, "pad_token_id": 5, "is_decoder": kind == "roberta"}
+        bare = transformers.RobertaForCausalLM(transformers.RobertaConfig(initializer_range=0.5, **size, **ids))
+        bare.lm_head.bias.data[5] = -100
+        return bare
+    if kind == "t5gemma":
+        half = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        half |= IDS | {"num_key_value_heads": 2, "head_dim": 4, "pad_token_id": C, "initializer_range": 0.3}
+        return transformers.T5GemmaForConditionalGeneration(
+            transformers.T5GemmaConfig(encoder=half, decoder=dict(half), vocab_size=5)
+        )
     size = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=START, **size, **IDS))
 
 
 def sampler(kind, **settings):
-    template = {"llama": "<s> $A", "t5": "$A </s>"}.get(kind, "$A")
+    template = {"llama": "<s> $A", "t5": "$A </s>", "roberta": "<s> $A </s>"}.get(kind, "$A")
     return LanguageModel(model(kind), tokenizer(template), **{"max_new_tokens": 3} | settings)
 
 
@@ -57,10 +70,17 @@ def completions(*rows):
 def direct(lm, prompt_ids, tokens):
     """Each token's log-probability, from the bare model on one row without padding."""
     if lm.model.config.is_encoder_decoder:
-        logits = lm.model.eval()(th.tensor([prompt_ids]), labels=th.tensor([tokens])).logits[0]
+        logits = lm.model.eval()(
+            th.tensor([prompt_ids]), th.ones(1, len(prompt_ids)).long(), labels=th.tensor([tokens])
+        ).logits[0]
     else:
         logits = lm.model.eval()(th.tensor([[*prompt_ids, *tokens]])).logits[0, len(prompt_ids) - 1 : -1]
-    return logits.log_softmax(-1)[range(len(tokens)), tokens].detach()
+    return logits.log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def gradient(lm, log_probs):
+    weights = [weight for weight in lm.parameters() if weight.requires_grad]
+    return th.cat([one.flatten() for one in th.autograd.grad(log_probs.sum(), weights, materialize_grads=True)])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "t5"])
@@ -81,13 +101,29 @@ def test_log_prob_matches_the_frequencies_that_sample_draws(kind):
     assert lm.model.training
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "t5"])
-def test_log_prob_is_the_models_own_whatever_else_is_in_the_batch(kind):
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "roberta", "t5", "t5gemma"])
+@pytest.mark.parametrize("prompts", [PROMPTS, ["c a", "b c a b", "c a"]], ids=["distinct", "shared"])
+def test_log_prob_and_its_gradient_are_the_models_own_whatever_else_is_in_the_batch(kind, prompts):
     lm, rows = sampler(kind), [(A, START, B), (END,), (C, END)]
-    for prompt, row, log_probs in zip(PROMPTS, rows, lm.log_prob(PROMPTS, completions(*rows)).detach(), strict=True):
-        assert_allclose(log_probs[: len(row)], direct(lm, lm.tokenizer.encode(prompt), row), atol=1e-5)
-        assert_allclose(log_probs[: len(row)], lm.log_prob([prompt], completions(row))[0].detach(), atol=1e-5)
-        assert not log_probs[len(row) :].any()
+    lm.sample(prompts)  # It checks itself.
+    found = lm.log_prob(prompts, completions(*rows))
+    end = -1 if kind == "roberta" else None
+    own = [direct(lm, lm.tokenizer.encode(prompt)[:end], row) for prompt, row in zip(prompts, rows, strict=True)]
+    assert_allclose(found.detach(), th.nn.utils.rnn.pad_sequence(own, batch_first=True).detach(), atol=1e-5)
+    assert_allclose(gradient(lm, found), gradient(lm, th.cat(own)), atol=1e-4)
+
+
+@pytest.mark.parametrize("build", [lambda: sampler("gpt2"), lambda: sampler("t5"), lambda: with_adapter("llama")])
+def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradient(build):
+    lm, kept, gradients = build().train(), [], []
+    for switch in (lm.model.gradient_checkpointing_disable, lm.model.gradient_checkpointing_enable):
+        switch()
+        kept.append([])
+        with th.autograd.graph.saved_tensors_hooks(lambda one: kept[-1].append(one.numel()) or one, lambda one: one):
+            found = lm.log_prob(PROMPTS * 2, completions((A, B)) * 6)
+        gradients.append(gradient(lm, found))
+    assert sum(kept[1]) < sum(kept[0]) / 2
+    assert_allclose(*gradients, atol=1e-4)
 
 
 def test_a_certain_token_still_counts_towards_the_length():
@@ -120,20 +156,23 @@ def test_a_completion_stops_at_the_first_end_token_and_reads_as_text(kind):
         ("llama", "a a b c", {"max_prompt_tokens": 3}, [START, B, C]),
         ("t5", "a b c c", {"max_prompt_tokens": 3}, [A, B, END]),
         ("llama", [{"role": "user", "content": "a b"}], {}, [START, A, B, END, C]),
+        ("llama", {"prompt": "a b", "answer": 1}, {}, [START, A, B]),
+        ("llama", "<s> a b</s> c", {}, [START, A, B, END, C]),
+        ("llama", [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], {}, [START, A, END, B]),
+        ("roberta", "a b", {}, [START, A, B]),
     ],
-    ids=["empty", "keeps the end", "keeps the start token", "keeps the start and the end token", "chat"],
 )
 def test_what_the_model_is_given_for_a_prompt(kind, prompt, settings, ids):
     lm = sampler(kind, **settings)
     lm.tokenizer.chat_template = TEMPLATE
-    assert_allclose(lm.log_prob([prompt], completions((A, B)))[0].detach(), direct(lm, ids, (A, B)), atol=1e-5)
+    assert_allclose(lm.log_prob([prompt], completions((A, B)))[0].detach(), direct(lm, ids, (A, B)).detach(), atol=1e-5)
 
 
 def test_a_prompt_that_does_not_fit_is_cut_with_a_warning():
     lm = sampler("gpt2")
     with pytest.warns(UserWarning, match="cut to the 9 tokens"):
         log_probs = lm.log_prob(["a " * 30 + "b"], completions((A, B, C)))
-    assert_allclose(log_probs[0].detach(), direct(lm, [A] * 8 + [B], (A, B, C)), atol=1e-5)
+    assert_allclose(log_probs[0].detach(), direct(lm, [A] * 8 + [B], (A, B, C)).detach(), atol=1e-5)
 
 
 def count_b(prompts, texts):
@@ -175,7 +214,7 @@ def with_adapter(kind, **settings):
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_with_an_adapter_the_prior_is_the_same_weights_with_it_off(kind, tmp_path):
+def test_with_an_adapter_the_prior_is_the_start_and_shares_the_frozen_weights(kind, tmp_path):
     lm, bare = with_adapter(kind), sampler(kind)
     frozen = {weight for weight in lm.parameters() if not weight.requires_grad}
     run = tuner(lm).learn(PROMPTS, 3, progress_bar=False)
@@ -184,7 +223,7 @@ def test_with_an_adapter_the_prior_is_the_same_weights_with_it_off(kind, tmp_pat
     assert sum(map(th.numel, frozen)) == sum(map(th.numel, bare.parameters()))
     drawn = lm.sample(PROMPTS)
     tuned = lm.log_prob(PROMPTS, drawn).detach()
-    assert_allclose(run.prior.log_prob(PROMPTS, drawn), bare.log_prob(PROMPTS, drawn).detach(), atol=1e-6)
+    assert_allclose(run.prior.log_prob(PROMPTS, drawn), with_adapter(kind).log_prob(PROMPTS, drawn).detach(), atol=1e-6)
     assert (tuned - run.prior.log_prob(PROMPTS, drawn)).abs().max() > 0.05
 
     lm.save_pretrained(tmp_path)
@@ -192,12 +231,26 @@ def test_with_an_adapter_the_prior_is_the_same_weights_with_it_off(kind, tmp_pat
     assert_allclose(again.log_prob(PROMPTS, drawn).detach(), tuned, atol=1e-5)
 
 
-def test_an_adapter_that_transformers_has_put_in_is_off_in_the_prior_too():
-    bare, adapted = sampler("llama"), sampler("llama")
-    adapted.model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
-    drawn, prior = adapted.sample(PROMPTS), tuner(adapted).prior
-    assert_allclose(prior.log_prob(PROMPTS, drawn), bare.log_prob(PROMPTS, drawn).detach(), atol=1e-6)
-    assert (adapted.log_prob(PROMPTS, drawn) - prior.log_prob(PROMPTS, drawn)).abs().max() > 0.01
+def with_adapter_put_in():
+    lm = sampler("llama")
+    lm.model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    return lm
+
+
+@pytest.mark.parametrize("build", [lambda: with_adapter("llama"), with_adapter_put_in])
+def test_a_run_of_format_1_keeps_its_bare_prior_and_its_rate(build, tmp_path):
+    FineTuner(build(), count_b).save(tmp_path / "new")
+    with np.load(tmp_path / "new/tuner.npz") as arrays:
+        state = {"seed": 0, "adapted": {}, "history": []}
+        manifest = json.loads(arrays["manifest"].tobytes()) | {"format_version": 1, "state": state}
+        np.savez(
+            tmp_path / "tuner.npz", **dict(arrays, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8))
+        )
+    FineTuner(build(), count_b).load(tmp_path).save(tmp_path)
+    run, drawn = FineTuner(build(), count_b).load(tmp_path).learn(PROMPTS, 2), build().sample(PROMPTS)
+    assert [(log["train/learning_rate"], log["train/temperature"]) for log in run.history] == [(1e-5, 0.05)] * 2
+    assert_allclose(run.prior.log_prob(PROMPTS, drawn), sampler("llama").log_prob(PROMPTS, drawn).detach(), atol=1e-6)
+    assert run.load(tmp_path / "new").evaluate(PROMPTS)["prior_kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_a_file_from_an_adapter_of_another_scale_is_refused(tmp_path):
@@ -216,6 +269,26 @@ def test_resuming_is_bit_exact(build, tmp_path):
     assert all(map(th.equal, whole.sampler.parameters(), resumed.sampler.parameters()))
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_reward_function_for_trl_gets_the_columns(chat):
+    async def reward(completions, letter, prompts, completion_ids, trainer_state, **kwargs):
+        assert prompts[0] in [row["prompt"] for row in rows] and trainer_state.max_steps == 2
+        texts = [one[0]["content"] if chat else one for one in completions]
+        assert completion_ids == [list(text.tokens) for text in texts]
+        return [text.count(one) for text, one in zip(texts, letter, strict=True)]
+
+    def own(rows, texts):
+        return [text.count(row["letter"]) for row, text in zip(rows, texts, strict=True)]
+
+    rows = [{"prompt": [{"role": "user", "content": one}] if chat else one, "letter": one} for one in "ab"]
+    histories = []
+    for score in (reward, own):
+        lm = sampler("llama")
+        lm.tokenizer.chat_template = TEMPLATE
+        histories.append(FineTuner(lm, score, batch_size=2, seed=0).learn(rows, 2).history)
+    assert histories[0] == histories[1]
+
+
 def with_virtual_tokens():
     return peft.get_peft_model(model("gpt2"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
 
@@ -229,7 +302,9 @@ def with_virtual_tokens():
         (lambda: LanguageModel(with_virtual_tokens(), tokenizer()), "use one such as LoRA"),
         (lambda: sampler("gpt2", max_new_tokens=11), "max_new_tokens must be at most 10"),
         (lambda: sampler("gpt2").sample("a b"), "must be a list of prompts"),
-        (lambda: sampler("gpt2").sample([{"prompt": "a"}]), "a string or a list of messages, got {'prompt'"),
+        (lambda: sampler("gpt2").sample([{"text": "a"}]), 'a column named "prompt", but has .*text'),
+        (lambda: sampler("gpt2").sample([{"prompt": None}]), "a string or a list of messages, got None"),
+        (lambda: sampler("encoder").sample(PROMPTS), "log_prob is .* from what sample drew.*is_decoder=True"),
         (lambda: sampler("gpt2").sample([[{"role": "user", "content": "a"}]]), "no chat template"),
         (lambda: sampler("gpt2").log_prob(["a"], ["b"]), "outputs must be what sample drew"),
         (lambda: FineTuner(model("gpt2"), count_b), "Wrap a model from transformers in LanguageModel"),

@@ -8,12 +8,12 @@ from sb3_softrl.finetune import FineTuner
 
 
 class Guesser(th.nn.Module):
-    def __init__(self, log_prob=lambda right: right):
+    def __init__(self, log_prob=lambda right: right, distort=lambda logits: logits):
         super().__init__()
-        self.logits, self.alter = th.nn.Parameter(th.zeros(3, 10)), log_prob
+        self.logits, self.alter, self.distort = th.nn.Parameter(th.linspace(1, -1, 10).repeat(3, 1)), log_prob, distort
 
     def sample(self, inputs):
-        return th.distributions.Categorical(logits=self.logits[inputs]).sample()
+        return th.distributions.Categorical(logits=self.distort(self.logits[inputs])).sample()
 
     def log_prob(self, inputs, outputs):
         return self.alter(th.distributions.Categorical(logits=self.logits[inputs]).log_prob(outputs))
@@ -36,9 +36,27 @@ def test_a_score_that_ignores_the_output_is_warned_of():
         tuned(lambda inputs, _: inputs, steps=20)
 
 
-def test_a_loss_in_place_of_a_log_probability_is_warned_of():
-    with pytest.warns(LearningWarning, match="too far below 0"):
-        tuned(lambda _, outputs: outputs, Guesser(th.neg), steps=30)
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        Guesser(th.neg),
+        Guesser(distort=lambda logits: logits.index_fill(1, th.arange(3, 10), -th.inf)),
+        Guesser(distort=lambda logits: logits / 0.3),
+        Guesser(distort=lambda logits: logits * 0),
+    ],
+    ids=["a loss", "top-3", "sharper", "flatter"],
+)
+def test_a_log_prob_that_is_not_that_of_the_draws_is_refused_before_a_weight_changes(sampler):
+    with pytest.raises(ValueError, match="log_prob is not the log-probability of what"):
+        tuned(lambda _, outputs: outputs, sampler)
+    assert th.equal(sampler.logits, Guesser().logits)
+
+
+def test_a_mismatch_that_arises_later_is_refused_too():
+    tuner = FineTuner(Guesser(), lambda _, outputs: outputs, learning_rate=0.3, seed=0).learn(th.arange(3), 10)
+    tuner.sampler.distort = th.neg
+    with pytest.raises(ValueError, match="log_prob is not the log-probability of what"):
+        tuner.learn(th.arange(3), 1)
 
 
 def test_the_samplers_fault_is_not_laid_on_its_copy():

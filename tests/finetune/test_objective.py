@@ -46,7 +46,7 @@ def test_without_a_temperature_it_ends_at_the_best_score():
 def gradients(tuner):
     """The list that gets the gradient of each of the tuner's Adam steps."""
     found = []
-    tuner._optimizer.register_step_pre_hook(lambda *_: found.append(tuner.sampler.logits.grad.clone()))
+    tuner._learner.optimizer.register_step_pre_hook(lambda *_: found.append(tuner.sampler.logits.grad.clone()))
     return found
 
 
@@ -54,6 +54,7 @@ def test_the_expected_gradient_is_that_of_the_objective():
     """The mean over every group of two words that could be drawn."""
     sampler, prior, expected = Words(), Words(seed=1), 0
     tuner = toy.tuner(sampler, prior=prior, group_size=2, batch_size=1, max_grad_norm=np.inf)
+    tuner._check_log_prob = lambda _: None  # The draws are chosen.
     found, start = gradients(tuner), sampler.logits.detach().clone()
     for i, j in product(range(len(toy.WORDS)), repeat=2):
         sampler.logits.data.copy_(start)
@@ -87,18 +88,20 @@ def test_a_first_step_is_that_of_score_function_loss_and_is_clipped():
 
 def test_the_logs_are_those_of_the_batch():
     seen, prior = [], Words(seed=1)
-    tuner = learn(toy.tuner(score=recording(seen), prior=prior, n_epochs=2), 1)
+    tuner = learn(toy.tuner(score=recording(seen), prior=prior, n_epochs=2, batch_size=2), 1)
     ((inputs, words),) = seen
     cells = inputs, [toy.WORDS.index(word) for word in words]
     weights = probabilities(tuner.sampler)[cells] / START[cells]
     old, new = Words().logits.detach().softmax(-1), tuner.sampler.logits.detach().softmax(-1)
     tokens = [(x, toy.PREFIXES[w[:t]], w[t]) for x, w in zip(inputs, words, strict=True) for t in range(len(w))]
     ratios = np.array([new[token] / old[token] for token in tokens])
+    groups = toy.SCORES[cells].reshape(2, 8)
     assert tuner.history[0] == pytest.approx(
         {
             "train/score": toy.SCORES[cells].mean(),
             "train/prior_kl": np.log(START / probabilities(prior))[cells].mean(),
-            "train/length": len(tokens) / 32,
+            "train/length": len(tokens) / 16,
+            "train/score_spread": (8 / 7 * (groups - groups.mean(axis=1, keepdims=True))).std(),
             "train/kl": (ratios - 1 - np.log(ratios)).mean(),
             "train/effective_sample_size": weights.sum() ** 2 / (weights**2).sum(),
             "train/temperature": 0.5,
@@ -162,3 +165,24 @@ def test_micro_batches_bound_each_call_and_leave_the_step_as_it_is(size):
     split = learn(toy.tuner(Counting(), n_epochs=2, micro_batch_size=size), 3)
     assert_allclose(split.sampler.logits.detach(), whole.sampler.logits.detach(), atol=1e-8)
     assert split.history[-1] == pytest.approx(whole.history[-1])
+
+
+@pytest.mark.parametrize("size", [None, 20])
+def test_a_step_needs_one_pass_of_each_model_and_a_quarter_to_measure_it(size):
+    rows = []
+
+    class Counting(Words):
+        def log_prob(self, inputs, outputs):
+            rows.append(len(inputs))
+            return super().log_prob(inputs, outputs)
+
+    tuner = learn(toy.tuner(Counting(), batch_size=16, micro_batch_size=size), 1)
+    rows.clear()
+    learn(tuner, 1)
+    assert sum(rows) == 2.25 * 128
+
+
+def test_a_quarter_of_a_large_batch_gives_the_kl_of_the_step():
+    tuner = learn(toy.tuner(batch_size=500), 1)
+    exact = toy.kl(START, probabilities(tuner.sampler)) / (START @ list(map(len, toy.WORDS))).mean()
+    assert logged(tuner, "kl")[0] == pytest.approx(exact, rel=0.1)

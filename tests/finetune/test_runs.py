@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 from numpy.testing import assert_allclose
@@ -39,6 +40,27 @@ def test_the_score_is_called_once_a_step_and_each_lap_has_every_input(kind):
     assert (groups[0] != groups[1]).any()
 
 
+def test_a_data_set_is_read_as_it_is_needed():
+    class Lazy(th.utils.data.Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return index % 2
+
+    tuner, data = learn(toy.tuner(), 1), Lazy()
+    tuner.learn(data, 3, progress_bar=False)
+    assert data.reads == 3 * tuner.batch_size
+
+
+def test_a_series_is_read_by_position():
+    series = pd.Series(toy.INPUTS, index=[7, 0])
+    assert toy.tuner().learn(series, 2, progress_bar=False).history == learn(toy.tuner(), 2).history
+
+
 def test_schedules_follow_the_run():
     tuner = learn(toy.tuner(temperature="lin_0.8", learning_rate=lambda left: 0.1 * (left > 0.6)), 4)
     assert_allclose(logged(tuner, "temperature"), [0.8, 0.6, 0.4, 0.2])
@@ -66,7 +88,8 @@ def test_dropout_is_off_only_during_a_step():
             self.gru = th.nn.GRU(1, 4, num_layers=2, dropout=0.5)
 
         def log_prob(self, inputs, outputs):
-            return super().log_prob(inputs, outputs) + self.gru(th.ones(len(inputs), 1, 1))[0][:, 0, :1]
+            first, second = (self.gru(th.ones(len(inputs), 1, 1))[0][:, 0, :1] for _ in range(2))
+            return super().log_prob(inputs, outputs) + (first - second)
 
     sampler = Recurrent()
     assert learn(toy.tuner(sampler), 1).history[0]["train/prior_kl"] == pytest.approx(0, abs=1e-6)
@@ -89,7 +112,10 @@ def test_a_callback_stops_the_run_with_false_only():
     assert learn(toy.tuner(), 4, callback=lambda tuner: None).num_steps == 4
 
 
-def test_the_bar_and_tensorboard_show_the_run(tmp_path, capsys):
+def test_the_bar_and_tensorboard_show_the_run(tmp_path, capsys, monkeypatch):
+    toy.tuner().learn(toy.INPUTS, 3)
+    assert not capsys.readouterr().err, "a file gets no bar"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     tuner = toy.tuner().learn(toy.INPUTS, 3, eval_inputs=[0], tensorboard_log=tmp_path)
     bar = capsys.readouterr().err
     assert "3/3" in bar and f"score={tuner.history[-1]['train/score']:.3g}" in bar
@@ -106,7 +132,7 @@ def test_the_bar_and_tensorboard_show_the_run(tmp_path, capsys):
         (lambda xs: None, "but returned None"),
         (lambda xs: [np.nan if x else 0 for x in xs], r"finite, but is nan for the output \(.*\) of the input 1$"),
         (lambda xs: th.tensor(xs).log(), "finite, but is -inf for the output .* of the input 0$"),
-        (lambda xs: [x or None for x in xs], "a number, but is None for the output .* of the input 0$"),
+        (lambda xs: [x or "1" for x in xs], "a number, but is '1' for the output .* of the input 0$"),
         (lambda xs: np.zeros((32, 2)), "a number, but is array"),
         (lambda xs: 1 / 0, "raised ZeroDivisionError.* the inputs [01], [01]$"),
     ],
@@ -163,7 +189,7 @@ def test_a_prior_that_forbids_a_sample_is_named():
         (lambda: toy.tuner(kl_coef="lin_1"), "pass kl_target=None"),
         (lambda: toy.tuner(seed=-1), "seed must be"),
         (lambda: learn(toy.tuner(learning_rate=lambda left: left - 0.6), 2), "the schedule of learning_rate must be"),
-        (lambda: toy.tuner().learn("a prompt", 1), "inputs must be a list, an array or a tensor of inputs, got a str"),
+        (lambda: toy.tuner().learn("a prompt", 1), "inputs must be a list, .* got a str"),
         (lambda: toy.tuner().learn(iter([0]), 1), "inputs must be a list"),
         (lambda: toy.tuner().learn([], 1), r"inputs is empty.*\[None\]"),
         (lambda: learn(toy.tuner(), 1, eval_inputs={"x": [0]}), "eval_inputs must be a list"),

@@ -13,15 +13,15 @@ SETTINGS = {"n_epochs": 2, "learning_rate": "lin_0.05", "target_prior_kl": 0.1, 
 
 
 @pytest.mark.parametrize("pause", [0, 4])
-@pytest.mark.parametrize("prior", [None, Words(seed=5)], ids=["start", "given"])
-def test_resuming_is_bit_exact_from_any_starting_weights_and_seed(tmp_path, pause, prior):
-    whole = learn(toy.tuner(prior=prior, **SETTINGS), 8)
-    first = toy.tuner(prior=prior, **SETTINGS)
+@pytest.mark.parametrize("settings", [SETTINGS, SETTINGS | {"prior": Words(seed=5)}, SETTINGS | toy.AUTO])
+def test_resuming_is_bit_exact_from_any_starting_weights_and_seed(tmp_path, pause, settings):
+    whole = learn(toy.tuner(**settings), 8)
+    first = toy.tuner(**settings)
     if pause:
         learn(first, 8, callback=lambda tuner: tuner.num_steps < pause)
     first.save(tmp_path / "new/folder")
 
-    second = learn(toy.tuner(Words(seed=9), prior=prior, seed=None, **SETTINGS), 1).load(tmp_path / "new/folder")
+    second = learn(toy.tuner(Words(seed=9), seed=None, **settings), 1).load(tmp_path / "new/folder")
     for tuner in (first, second):
         learn(tuner, 8 - tuner.num_steps)
         assert th.equal(tuner.sampler.logits, whole.sampler.logits)
@@ -80,7 +80,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-NEWER = np.frombuffer(json.dumps({"format_version": 2}).encode(), np.uint8)
+NEWER = np.frombuffer(json.dumps({"format_version": 3}).encode(), np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ NEWER = np.frombuffer(json.dumps({"format_version": 2}).encode(), np.uint8)
         (flip_a_bit, "is damaged"),
         (lambda path: np.savez(path, other=[1]), "not written by FineTuner.save"),
         (lambda path: rewrite(path, extra=np.array([print], dtype=object)), "allow_pickle=False"),
-        (lambda path: rewrite(path, manifest=NEWER), "has format 2"),
+        (lambda path: rewrite(path, manifest=NEWER), "has format 3"),
         (lambda path: toy.tuner(Words().float()).save(path.parent), "sampler/logits is torch.float32 of shape"),
         (lambda path: toy.tuner(prior=Words()).save(path.parent), "prior/logits is absent there"),
     ],

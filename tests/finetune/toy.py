@@ -11,6 +11,7 @@ from sb3_softrl.finetune import FineTuner
 ROOT = Path(__file__).parents[2]
 END, LENGTH = 2, 3
 INPUTS = [0, 1]
+AUTO = {"temperature": "auto", "learning_rate": "auto"}
 # The 15 words of 0 to 3 letters. One that stops short ends in END.
 WORDS = [(*word, END)[:LENGTH] for size in range(LENGTH + 1) for word in product(range(END), repeat=size)]
 PREFIXES = {
