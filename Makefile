@@ -100,6 +100,9 @@ results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302
 	$(BIN)/python -m benchmarks.logs offline --seeds 300 --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.logs inverse --imitation .venv-imitation/bin/python
+	$(BIN)/python -m benchmarks.few_demonstrations
+	$(BIN)/python -m benchmarks.people coverage
+	$(BIN)/python -m benchmarks.people routes
 
 .venv-trl/.ready:
 	$(PYTHON) -m venv .venv-trl
@@ -109,6 +112,7 @@ results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 
 results-finetune: $(READY) .venv-trl/.ready
 	$(BIN)/python -m benchmarks.finetune --trl .venv-trl/bin/python
+	$(BIN)/python -m benchmarks.finetune_rates
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict --quiet
