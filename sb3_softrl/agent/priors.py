@@ -75,6 +75,10 @@ class Prior(nn.Module):
     def box_density(self, family: Family, observations: Observations) -> BoxDensity:
         return BoxDensity(np.array([-self._log_length * family.n_normals], np.float32))
 
+    def logged_density(self, family: Family, observations: Observations) -> BoxDensity:
+        """For a fit to logs. Truncating a clipped logger would pull the policy away from the bounds that it used."""
+        return self.box_density(family, observations)
+
     def max_entropy(self, space: spaces.Space) -> float:
         """The entropy that a policy tends to as τ grows."""
         n_normals = sum(leaf.low.size for _, leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
@@ -218,7 +222,10 @@ class ModelPrior(_StatePrior):
     def box_density(self, family: Family, observations: Observations) -> BoxDensity:
         return self._of_box(family, self.agent(observations, None))
 
-    def _of_box(self, family: Any, params: np.ndarray) -> BoxDensity:
+    def logged_density(self, family: Family, observations: Observations) -> BoxDensity:
+        return self._of_box(family, self.agent(observations, None), keeps_mean=True)
+
+    def _of_box(self, family: Any, params: np.ndarray, keeps_mean: bool = False) -> BoxDensity:
         box, theirs = family.box, self.agent.family.box
         mean, log_std = theirs.split(params[:, family.n_logits :].astype(np.float64))
         gain = np.exp(-log_std)
@@ -227,9 +234,19 @@ class ModelPrior(_StatePrior):
         # A clipped Gaussian has atoms at the bounds, and so no density. Its stand-in is the truncated Gaussian.
         radius = np.maximum(box.radius, 1e-6)  # A dimension with equal bounds then counts as uniform.
         shift, gain = (mean - box.centre) * gain, radius * gain
+        if keeps_mean:
+            shift = shift + _outward(shift - gain) - _outward(-shift - gain)
         near, far = scipy.special.log_ndtr(gain - np.abs(shift)), scipy.special.log_ndtr(-gain - np.abs(shift))
         log_mass = near + np.log(-np.expm1(far - near))
         return BoxDensity((np.log(gain) - HALF_LOG_2PI - log_mass).sum(axis=1), gain, shift)
+
+
+def _outward(excess: np.ndarray) -> np.ndarray:
+    """How far to move a Gaussian, so that truncating it gives about the mean that clipping gave. It is a fitted curve.
+
+    :param excess: How far its mean is beyond the bound. Both are in standard deviations.
+    """
+    return 1.85 * np.exp(np.minimum(1.6 * excess, 0.5))
 
 
 def _require_distributions(rows: np.ndarray, parts: Sequence[slice]) -> None:

@@ -30,7 +30,7 @@ from sb3_softrl.objectives import adapt_temperature
 __all__ = ["SoftAC"]
 
 # With "auto" on a dataset, τ steers KL(π‖prior) to this many nats for each dimension of the action.
-_OFFLINE_KL = 0.5
+_OFFLINE_KL = 0.15
 # With "auto", all actions are random for this share of the budget, up to this many steps. A policy that takes over
 # sooner settles on the first gait that it finds.
 _BLIND_SHARE, _MOST_BLIND_STEPS = 0.05, 5000
@@ -49,7 +49,7 @@ class SoftAC(ContinuousAlgorithm):
     It takes the arguments of SB3's SAC, and these. ``policy_kwargs`` also takes ``layer_norm``.
 
     :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
-    :param n_steps: The rewards that a target sums. By default it is 1, or with ``"auto"`` 3 where episodes terminate.
+    :param n_steps: The rewards in a target. By default 1, or with ``"auto"`` 3 on logs or where episodes terminate.
     :param ent_coef: SAC's name for ``temperature``.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that actions in [−1, 1]ᵈ have this entropy, in nats.
     :param policy_delay: The actor and τ learn in one of this many gradient steps.
@@ -186,19 +186,20 @@ class SoftAC(ContinuousAlgorithm):
         agent, rng, is_stock = self._agent, self._random.train, replay.is_stock(buffer)
         if (self.n_steps or 1) > 1 and not is_stock:
             raise ValueError(f"n_steps={self.n_steps} cannot read consecutive steps from a {type(buffer).__name__}")
-        for_return = is_auto(self.temperature) and not self._offline
+        for_return = is_auto(self.temperature)
         # Where episodes terminate, the lower critic guards against a fall, and longer sums carry the news of one back.
         # Elsewhere both only slow learning down.
-        cautious = not for_return or agent.normalizer.rewards.ending_share > 0
+        cautious = not for_return or self._offline or agent.normalizer.rewards.ending_share > 0
         n_steps = self.n_steps or (_AUTO_STEPS if for_return and cautious and is_stock else 1)
         width = sum(array[0, 0].size for array in arrays_of(buffer.observations)) if count > 1 and is_stock else _BLOCK
         block = max(1, _BLOCK // (size * width))
+        density = agent.prior.logged_density if self._offline else agent.prior.box_density
         for first in range(0, count, block):
             n_rows = min(block, count - first) * size
             data = replay.summed(self._read(replay.draw_rows(buffer, n_rows, rng), n_steps))
             noise = rng.standard_normal((2, n_rows, agent.family.size), np.float32)
             here, there = (
-                Draws(states, own, agent.prior.box_density(agent.family, agent.for_prior(states)))
+                Draws(states, own, density(agent.family, agent.for_prior(states)))
                 for states, own in zip((data.observations, data.next_observations), noise, strict=True)
             )
             even = np.full(size, 1 / size, np.float32)

@@ -11,6 +11,7 @@ import numpy as np
 from sb3_softrl.agent.statistics import Moments
 from sb3_softrl.common.arguments import FINITE
 from sb3_softrl.common.errors import LearningWarning
+from sb3_softrl.common.info import TOLERANCE
 from sb3_softrl.data.collector import Record
 
 # A price is `_KNEE·(exp(u) − 1)` in units of the returns' spread over the cost's. So it can be 0, and finds any size.
@@ -19,8 +20,8 @@ _KNEE, _HIGHEST = 0.1, 9.0
 _INTEGRAL_GAIN, _DAMPING = 40.0, 8.0
 # The present cost is a mean over this share of the budget. A budget counts as lying between the two numbers.
 _WINDOW, _SHORTEST_BUDGET, _LONGEST_BUDGET = 0.01, 10_000, 2_000_000
-# A limit is broken if so many last episodes pass it by this share of it, and by more than their noise explains.
-_EPISODES, _TOLERANCE = 200, 0.05
+# A limit is broken if so many last episodes pass it by the tolerance, and by more than their noise explains.
+_EPISODES = 200
 
 
 def check_limits(name: str, limits: Any) -> dict[str, float] | None:
@@ -105,7 +106,7 @@ class Prices:
             account = self.accounts.get(key, Account())
             if not (costs := account.episodes[-max(int(0.1 * n_steps / (account.length or 1)), 5) :]):
                 message = f"No episode has ended, so the limit on {key!r} has had no effect. Give the env a TimeLimit."
-            elif (mean := np.mean(costs)) > limit + _TOLERANCE * abs(limit) + 2 * np.std(costs) / len(costs) ** 0.5:
+            elif (mean := np.mean(costs)) > limit + TOLERANCE * abs(limit) + 2 * np.std(costs) / len(costs) ** 0.5:
                 message = (
                     f"The policy breaks the limit of {limit:g} on {key!r}: its last {len(costs)} episodes averaged "
                     f"{mean:.4g}. Train for longer, or check that any policy can keep this limit."

@@ -298,10 +298,8 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback.on_training_start(Locals(locals()), globals())
-            watched, average = (
-                not is_passive(callback),
-                AveragePolicy(total_timesteps - self.num_timesteps, self._random.train),
-            )
+            watched = not is_passive(callback)
+            average = AveragePolicy(total_timesteps - self.num_timesteps, self._random.train)
             while self.num_timesteps < total_timesteps:
                 n_steps = self.current_n_steps
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps):  # type: ignore[arg-type]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+#: A cost may pass its limit by this share.
+TOLERANCE = 0.05
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -22,6 +24,12 @@ def means_of(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
         for key, value in row.items():
             columns.setdefault(key, []).append(value)
     return {key: sum(values) / len(values) for key, values in columns.items()}
+
+
+def excess_over(limits: Mapping[str, float] | None, info: Mapping[str, Mapping[str, float]]) -> float:
+    """How far an evaluation's costs are beyond the tolerance, in shares of their limits. It is 0 if all are kept."""
+    over = ((info.get(key, {}).get("sum", 0) - limit) / (abs(limit) or 1) for key, limit in (limits or {}).items())
+    return sum(max(share - TOLERANCE, 0.0) for share in over)
 
 
 def record_all(logger: Any, figures: Mapping[str, float]) -> None:

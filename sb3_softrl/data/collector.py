@@ -175,7 +175,8 @@ class Collector:
                 if key not in infos[env]:
                     raise ValueError(
                         f"info[{key!r}] is needed at every step, for limits or info_keys, but the info of env {env} "
-                        f"has only {[name for name in infos[env] if name != 'TimeLimit.truncated']}"
+                        f"has only {[name for name in infos[env] if name != 'TimeLimit.truncated']}. Report 0 where "
+                        "there is nothing to count."
                     )
                 if np.size(value := infos[env][key]) != 1 or np.asarray(value).dtype.kind not in "biuf":
                     raise ValueError(f"info[{key!r}] must be one number, for limits or info_keys, got {value!r}")

@@ -28,7 +28,7 @@ class SelfPlay(gym.Env):
     """
 
     def __init__(self, env: Any, opponent: Any = None) -> None:
-        if not hasattr(env, "agent_iter"):
+        if not hasattr(env, "agent_iter") or isinstance(env, type):
             raise TypeError(f"SelfPlay takes a PettingZoo AEC env, as in tictactoe_v3.env(), got {env!r}")
         if len(seats := env.possible_agents) != 2:
             raise ValueError(f"SelfPlay takes a game of two players, got {seats}")

@@ -16,6 +16,7 @@ from sb3_softrl.common.rules import FINITE
 
 Score = Callable[..., Any]
 Scores = Score | Mapping[str, Score] | Sequence[Score]
+_OF_TRL = frozenset(["completions", "completion_ids"])
 
 
 class ScoreError(RuntimeError):
@@ -59,12 +60,19 @@ def evened(scores: np.ndarray, group_size: int) -> np.ndarray:
     return np.where(groups.mask, groups.mean(axis=1, keepdims=True).filled(0), groups.data).reshape(scores.shape)
 
 
-def _is_for_trl(score: Score) -> bool:
+def _call(score: Score, inputs: Any, outputs: Any, step: int, total: int) -> Any:
+    """By position, unless its parameters show that it was written for TRL."""
     try:
         parameters = inspect.signature(score).parameters
     except ValueError:  # It is built in.
-        return False
-    return "completions" in parameters and any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        return score(inputs, outputs)
+    names, takes_any = list(parameters), any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    required = [name for name, one in parameters.items() if one.default is one.empty]
+    plain = not takes_any and len(required) <= 2 and _OF_TRL.isdisjoint(names[:1])
+    if plain or (_OF_TRL.isdisjoint(names) and len(names) > 1):
+        return score(inputs, outputs)
+    keywords = _keywords_for_trl(inputs, outputs, step, total)
+    return score(**{name: value for name, value in keywords.items() if takes_any or name in names})
 
 
 def _keywords_for_trl(inputs: Any, outputs: Any, step: int, total: int) -> dict[str, Any]:
@@ -101,7 +109,7 @@ def call_score(name: str, score: Score, inputs: Any, outputs: Any, step: int, to
     own = {id(one): one for one in inputs} if isinstance(inputs, list) else {}
     copies = copy.deepcopy((inputs, outputs), own)
     try:
-        values = score(**_keywords_for_trl(*copies, step, total)) if _is_for_trl(score) else score(*copies)
+        values = _call(score, *copies, step, total)
         if inspect.iscoroutine(values):
             with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs a loop.
                 values = thread.submit(asyncio.run, values).result()

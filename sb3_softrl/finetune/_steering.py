@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 from sb3_softrl.objectives import adapt_kl_coef, adapt_temperature_to_kl
@@ -21,9 +22,8 @@ class Steering:
 
     rate: float = _FIRST_RATE
     found_rate: float | None = None
-    # The sum of the spreads within groups, and the number of steps that had any.
-    spreads: float = 0.0
-    n_spreads: int = 0
+    # The scores' spread within groups, for each step that had any.
+    spreads: list[float] = field(default_factory=list)
     temperature_share: float = TEMPERATURE_SHARE
     # For τ and β, where they started from a number: their present values.
     adapted: dict[str, float] = field(default_factory=dict)
@@ -36,14 +36,14 @@ class Steering:
         auto = {name for name, value in now.items() if value == "auto"}
         targets = {"temperature": now["target_prior_kl"], "kl_coef": now["kl_target"]}
         now |= {name: value for name, value in self.adapted.items() if targets[name] is not None and name not in auto}
-        mean = (self.spreads + spread) / max(self.n_spreads + (spread > 0), 1)
-        chosen = {"temperature": self.temperature_share * mean, "learning_rate": self.rate}
-        return now | {name: chosen[name] for name in auto} | {"auto": auto, "unit": (auto and mean) or 1.0}
+        usual = median(self.spreads + [spread] * (spread > 0) or [0.0])  # One failed simulation must not set it.
+        chosen = {"temperature": self.temperature_share * usual, "learning_rate": self.rate}
+        return now | {name: chosen[name] for name in auto} | {"auto": auto, "unit": (auto and usual) or 1.0}
 
     def update(self, now: dict[str, Any], log: dict[str, float], last_kl: float, grip: float, step: int) -> None:
         """:param log: The step's figures. ``last_kl`` and ``grip`` are for :func:`adapt_temperature_to_kl`."""
         if log["score_spread"] > 0:
-            self.spreads, self.n_spreads = self.spreads + log["score_spread"], self.n_spreads + 1
+            self.spreads.append(log["score_spread"])
         if now["target_prior_kl"] is not None:
             errors = log["prior_kl"], last_kl, now["target_prior_kl"], grip
             if "temperature" in now["auto"]:
@@ -64,6 +64,6 @@ class Steering:
             self.rate = min(self.rate * min(wanted, _GROWTH), _MOST_RATE)
             if wanted < 1 or (had_signal and wanted < 2):
                 self.found_rate = self.rate
-        else:  # One step's KL is noisy.
+        else:  # One step's KL is noisy, so the rate follows it slowly, unless it is far too large.
             ceiling = _HEADROOM * self.found_rate * min(1, math.sqrt(_EARLY_STEPS / step))
-            self.rate = min(self.rate * min(wanted, 2.0) ** 0.25, ceiling, _MOST_RATE)
+            self.rate = min(self.rate * min(wanted, 2.0) ** (0.25 if wanted > 0.5 else 0.5), ceiling, _MOST_RATE)

@@ -31,14 +31,27 @@ from sb3_softrl.finetune._update import Learner, Part
 _PATIENCE = 20
 
 
+def _warn_of_idle_scores(history: list[dict[str, float]]) -> None:
+    for key in history[-1]:
+        if key.startswith("train/score/") and all(math.isnan(log.get(key, math.nan)) for log in history):
+            message = f"In {len(history)} steps, the score {key.removeprefix('train/score/')!r} has given only None."
+            warnings.warn(message, LearningWarning, stacklevel=3)
+    if all(log.get("train/score_spread") == 0 for log in history):
+        message = (
+            f"In {len(history)} steps, no two outputs of one input have differed in score, so there is nothing to "
+            "learn from. Check that sample draws at random, raise group_size, or give partial credit."
+        )
+        warnings.warn(message, LearningWarning, stacklevel=3)
+
+
 class FineTuner:
     """Tunes ``sampler`` in place to maximise ``E[score] − τ·KL(π‖prior)``, whose optimum is ``prior·exp(score/τ)``.
 
     :param sampler: A module with ``sample(inputs)``, which draws one output per input, and ``log_prob(inputs,
         outputs)``, of shape (n,), or (n, T) with 0 at padding.
     :param score: ``score(inputs, outputs)`` gives one number per output, where higher is better, or ``None`` for one
-        that it cannot judge. A dict or a list of them is summed. One with ``completions`` and ``**kwargs`` among its
-        parameters is called as TRL would.
+        that it cannot judge. A dict or a list of them is summed. A reward function for TRL is called as TRL
+        would call it.
     :param score_weights: For a dict or a list of scores. The default weight is 1.
     :param temperature: τ, the price of one nat of KL from the prior. ``"auto"`` is a tenth of the scores' spread. Or a
         number, a function of the remaining progress, or ``"lin_0.1"``, as are ``target_prior_kl``, ``learning_rate``,
@@ -159,6 +172,8 @@ class FineTuner:
                 with self._running(self.num_steps + 1):
                     log = self._step(inputs, 1 - self.num_steps / total)
                 self.history.append(log)
+                if self.num_steps == _PATIENCE:
+                    _warn_of_idle_scores(self.history)
                 if eval_inputs is not None and (self.num_steps % eval_freq == 0 or self.num_steps == total):
                     log |= {f"eval/{name}": value for name, value in self.evaluate(eval_inputs).items()}
                 if board is not None:
@@ -187,12 +202,6 @@ class FineTuner:
         last_kl = self.history[-1]["train/prior_kl"] if self.history else log["prior_kl"]
         grip = learner.spread(now["temperature"] * taken.prior_kls, self.group_size) / (spread + 1e-30)
         self._steering.update(now, log, last_kl, grip, self.num_steps + 1)
-        if self.num_steps + 1 == _PATIENCE and not self._steering.n_spreads and not self._steering.fixed:
-            message = (
-                f"In {_PATIENCE} steps, no two outputs of one input have differed in score, so there is nothing to "
-                "learn from. Check that sample draws at random, raise group_size, or give partial credit."
-            )
-            warnings.warn(message, LearningWarning, stacklevel=3)
         log |= {name: now[name] for name in ("temperature", "kl_coef", "learning_rate")}
         return {f"train/{name}": value for name, value in log.items()}
 

@@ -70,6 +70,20 @@ def read_steps(
     return steps
 
 
+def check_table(mdp: TabularMDP, demonstrations: Demonstrations, known: dict[str, list[str]]) -> None:
+    """Codes that are in range can still stand for the wrong states. ``known`` has the labels that they must have."""
+    columns = getattr(demonstrations, "columns", {}) if is_dataset(demonstrations) else {}
+    if columns and not columns["observation"] and (~mdp.terminal).sum() > 1:
+        raise ValueError(f"the dataset has no states, and the MDP has {mdp.n_states}: pass from_table observation=")
+    for name in [*columns.get("observation", ()), *columns.get("action", ())]:
+        found = demonstrations.labels.get(name)
+        if found != known.get(name, None if name in columns.get("sorted", ()) else found):
+            raise ValueError(
+                f"The labels of {name!r} may not be in the order of the MDP and the features. List them for from_table "
+                f"in that order, even if it is the sorted one: labels={ {name: known.get(name, found)} }."
+            )
+
+
 def _as_pairs(name: str, episode: ArrayLike) -> np.ndarray:
     pairs = as_floats(name, episode)
     if pairs.size and (pairs.ndim != 2 or pairs.shape[1] != 2):
@@ -141,7 +155,7 @@ def with_masks(log_prior: np.ndarray | None, allowed: np.ndarray | None) -> np.n
         return log_prior
     masked = np.asfortranarray(np.where(allowed, 0 if log_prior is None else log_prior, -np.inf))
     if len(stuck := np.flatnonzero(masked.max(axis=1) == -np.inf)):
-        raise ValueError(f"the prior and the dataset's masks together forbid every action at state {stuck[0]}")
+        raise ValueError(f"the prior, with the masks or closed actions, forbids every action at state {stuck[0]}")
     if log_prior is None:
         return masked
     only_forbids = np.isin(log_prior, (0, -np.inf)).all()

@@ -82,7 +82,8 @@ def _neutral_point(population: Population) -> Point:
             return point
     raise ValueError(
         "at gamma=1 every loop must cost more than its entropy gains, and no weights were found for which it does. "
-        "Add a feature that every move has, such as its length or a constant, or set a horizon."
+        "Add a feature that every move has, such as its length or a constant, forbid any spare actions with prior=, "
+        "or set a horizon."
     )
 
 

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from sb3_softrl.common.rules import FRACTION, NON_NEGATIVE, POSITIVE, integer
 from sb3_softrl.tabular._chooser import Chooser
-from sb3_softrl.tabular._demonstrations import Demonstrations, allowed_by, read_steps, with_masks
+from sb3_softrl.tabular._counting import is_dataset
+from sb3_softrl.tabular._demonstrations import Demonstrations, allowed_by, check_table, read_steps, with_masks
 from sb3_softrl.tabular._features import Features
 from sb3_softrl.tabular._likelihood import Choices
 from sb3_softrl.tabular._policies import PriorLike, as_log_prior
@@ -74,6 +75,8 @@ def fit_reward(
     if gamma == 1 and horizon is None and goals is None and not mdp.terminal.any():
         raise ValueError("gamma=1 needs a horizon, goals or a terminal state: an endless episode has no finite value")
 
+    labels = demonstrations.labels if is_dataset(demonstrations) else {}
+    check_table(mdp, demonstrations, mdp._labels if features is None else {})
     log_prior = with_masks(unmasked, masks)
     steps = read_steps(mdp, demonstrations, log_prior, horizon, goals)
     if types > (n_episodes := int((steps.times == 0).sum())):
@@ -86,7 +89,8 @@ def fit_reward(
         sizes[sizes == 0] = 1
         design /= sizes
     chooser = Chooser(mdp, gamma, horizon, log_prior, design)
-    problem, penalty = Problem(steps, own, sizes, temperature, l2, unmasked, masks), l2 * (temperature / sizes) ** 2
+    problem = Problem(steps, own, sizes, temperature, l2, unmasked, masks, labels)
+    penalty = l2 * (temperature / sizes) ** 2
 
     single = Population(chooser, choices, 1, penalty)
     if features is None and mdp.n_states > _FEW_STATES and types == 1 and not chooser.undiscounted:

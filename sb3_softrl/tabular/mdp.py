@@ -111,7 +111,9 @@ class TabularMDP:
         A pair that was never seen stays in its state and earns the lowest logged reward; in a visited state that gives
         a warning. Where episodes terminate in no state of their own, one terminal state is added after the others.
         """
-        return cls(*count_dynamics(dataset))
+        mdp = cls(*count_dynamics(dataset))
+        mdp._labels = dataset.labels
+        return mdp
 
     def with_rewards(self, rewards: Any) -> "TabularMDP":
         """The same dynamics with other rewards, in any layout that the constructor takes."""
@@ -124,6 +126,7 @@ class TabularMDP:
         self, n_states: int, n_actions: int, outcomes: Outcomes, initial: ArrayLike, terminal: ArrayLike | None
     ) -> None:
         self.n_states, self.n_actions = n_states, n_actions
+        self._labels: dict[str, list[str]] = {}  # of the table that it was counted from
         self.initial = _as_initial(initial, n_states)
         self.terminal = _as_terminal(terminal, n_states)
         self.outcomes = _checked(_absorbed(outcomes, self.terminal, n_actions), n_states, n_actions)

@@ -11,7 +11,15 @@ from scipy.special import expit, logit, logsumexp, softmax
 
 from sb3_softrl.common.rules import integer
 from sb3_softrl.tabular._chooser import Chooser, as_probabilities
-from sb3_softrl.tabular._demonstrations import NO_GOAL, Demonstrations, Steps, allowed_by, read_steps, with_masks
+from sb3_softrl.tabular._demonstrations import (
+    NO_GOAL,
+    Demonstrations,
+    Steps,
+    allowed_by,
+    check_table,
+    read_steps,
+    with_masks,
+)
 from sb3_softrl.tabular._features import Features
 from sb3_softrl.tabular._likelihood import Choices
 from sb3_softrl.tabular._policies import PriorLike, as_log_prior, table_shape
@@ -37,6 +45,7 @@ class Problem:
     l2: float
     log_prior: np.ndarray | None
     masks: np.ndarray | None
+    labels: dict[str, list[str]]
 
 
 class RewardFit:
@@ -206,7 +215,7 @@ class RewardFit:
             return (
                 f"The weights of {self._named(self._precision.infinite)} have no finite value, because of perfect "
                 "separation: they predict some choices without error, so larger ones always fit better. Drop or merge "
-                "those features, get more data, or pass a penalty such as l2=0.01."
+                "those features, or get more data. The other weights are still valid."
             )
         if not self._maximum.converged:
             return f"fit_reward stopped after {self.n_iterations} iterations, short of a maximum of the likelihood."
@@ -232,6 +241,7 @@ class RewardFit:
         """
         if (goals is None) != (self.goals is None):
             raise ValueError("score needs goals= if the fit had goals, and only then")
+        check_table(self._chooser.mdp, demonstrations, self._problem.labels)
         masks = allowed_by(self._chooser.mdp, demonstrations, self._problem.masks)
         chooser = replace(self._chooser, log_prior=with_masks(self._problem.log_prior, masks))
         steps = read_steps(chooser.mdp, demonstrations, chooser.log_prior, chooser.horizon, goals)
@@ -262,7 +272,13 @@ class RewardFit:
         return probabilities
 
     def what_if(
-        self, mdp: TabularMDP | None = None, features: Any = None, *, prior: PriorLike = None, steps: int | None = None
+        self,
+        mdp: TabularMDP | None = None,
+        features: Any = None,
+        *,
+        closed: ArrayLike | None = None,
+        prior: PriorLike = None,
+        steps: int | None = None,
     ) -> Scenario:
         """The policy and the visits if the demonstrators planned anew, with the same weights, in a changed world.
 
@@ -270,7 +286,8 @@ class RewardFit:
 
         :param mdp: Other dynamics, with the same states and actions.
         :param features: Other values of the features. A dict need name only those that change.
-        :param prior: Another prior. ``False`` in a table of booleans closes an action.
+        :param closed: (S, A), true for the actions to forbid, besides those that the prior forbids.
+        :param prior: A prior in place of the fit's.
         :param steps: Count the visits over this many steps. By default they are counted until the episode ends; if it
             has no goal, horizon or terminal state, they are shares of the steps in the long run.
         """
@@ -281,6 +298,10 @@ class RewardFit:
         steps = None if steps is None else integer(1)("steps", steps)
         changed = problem.features if features is None else problem.features.changed(mdp, features)
         log_prior = old.log_prior if prior is None else with_masks(as_log_prior(mdp, prior), problem.masks)
+        if closed is not None:
+            if np.shape(closed) != table_shape(mdp):
+                raise ValueError(f"closed must have the shape {table_shape(mdp)}, got {np.shape(closed)}")
+            log_prior = with_masks(log_prior, np.logical_not(closed))
         chooser = Chooser(mdp, old.gamma, old.horizon, log_prior, changed.design(mdp, old.gamma))
         starts = {NO_GOAL: mdp.initial}
         if self.goals is not None:
@@ -296,7 +317,7 @@ class RewardFit:
 
         precision, known = self._precision, np.isfinite(self.standard_errors)
         reach = np.median(self._reaches[known] if known.any() else self._reaches)
-        return predict(outcome, self._maximum.point.parameters, reach * precision.axes(), precision.loose.T)
+        return predict(outcome, self._maximum.point.parameters, reach * precision.axes(), precision.loose.T, steps)
 
 
 def _row(name: str, figures: Any, infinite: bool) -> list[str]:

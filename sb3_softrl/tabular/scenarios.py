@@ -32,6 +32,7 @@ class Scenario:
     # The change in the visits along each axis of the parameters' 95% region, and along each undetermined direction.
     _shifts: np.ndarray = field(repr=False)
     _drifts: np.ndarray = field(repr=False)
+    _steps: int | None = field(repr=False)
 
     @property
     def visits_interval(self) -> tuple[np.ndarray, np.ndarray]:
@@ -52,6 +53,8 @@ class Scenario:
         check_finite("amounts", amounts, ("state", "action")[-amounts.ndim :])
         parts = [self.visits, self._shifts, self._drifts]
         if baseline is not None:
+            if baseline._steps != self._steps:
+                raise ValueError(f"baseline counts over steps={baseline._steps}, and this over {self._steps}")
             parts = [self.visits - baseline.visits, self._shifts - baseline._shifts, self._drifts - baseline._drifts]
         unit = np.abs(amounts).max() or 1
         value, shifts, drifts = ((part * amounts / unit).sum(axis=(-2, -1)) for part in parts)
@@ -66,6 +69,7 @@ def predict(
     parameters: np.ndarray,
     axes: np.ndarray,
     loose: np.ndarray,
+    steps: int | None,
 ) -> Scenario:
     """The delta method. It works on log-odds and logarithms, so that an interval holds only possible values.
 
@@ -85,7 +89,7 @@ def predict(
     changes -= visits
     margin = np.sqrt(squares, out=squares) / _STEP
     interval = expit(odds - margin), expit(odds + margin)
-    return Scenario(expit(odds), interval, visits, changes[: len(axes)] / _STEP, changes[len(axes) :])
+    return Scenario(expit(odds), interval, visits, changes[: len(axes)] / _STEP, changes[len(axes) :], steps)
 
 
 def play(

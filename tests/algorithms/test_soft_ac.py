@@ -201,3 +201,23 @@ def test_from_logs_it_improves_on_the_logger_and_its_mode_can_be_judged():
     assert estimate.gain_confidence_interval[0] > 0
     with pytest.raises(ValueError, match="method='fitted_q'"):
         evaluate_offline(model, data, deterministic=True)
+
+
+@pytest.mark.parametrize("mean", [8, 14, 20, 27, 30])
+def test_on_logs_a_clipped_prior_keeps_its_mean_action(mean):
+    agent = small("SoftAC", bandit(), temperature=0.1, prior=gaussian_prior(bandit(), mean, 4)).get_agent()
+    density, u = agent.prior.logged_density(agent.family, np.zeros((1, 1), np.float32)), np.linspace(-9, 9, 999)
+    found = integrate.trapezoid(np.exp(density.at(u[:, None])) * (20 + 10 * np.tanh(u)), u)
+    assert found == pytest.approx(stats.norm(mean, 4).expect(lambda a: np.clip(a, 10, 30)), abs=0.3)
+
+
+@pytest.mark.parametrize(("reward", "holds"), [(lambda a: -((a[0] - 20) ** 2), True), (lambda a: np.sin(a[0]), False)])
+def test_random_actions_are_held_only_while_the_reward_is_a_mere_cost_of_acting(reward, holds):
+    class Endless(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *_ = self.env.step(action)
+            return observation, reward, False, False, {}
+
+    model = SoftAC("MlpPolicy", Endless(Bandit(LINE, reward)), gradient_steps=0, **QUICK).learn(800)
+    repeats = np.diff(model.replay_buffer.actions[:800, 0, 0]) == 0
+    assert not repeats[:199].any() and repeats[200:].any() == holds

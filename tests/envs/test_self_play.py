@@ -93,3 +93,11 @@ def test_what_cannot_be_played_gets_an_error_with_the_way_out(make, message):
 def test_supersuits_vec_env_trains_with_a_seed():
     vector = supersuit.pettingzoo_env_to_vec_env_v1(rps_v2.parallel_env())
     assert small("KLPPO", supersuit.concat_vec_envs_v1(vector, 1, base_class="stable_baselines3")).learn(32)._n_updates
+
+
+@pytest.mark.parametrize(("make", "has_secrets"), [(tictactoe_v3.env, False), (Kuhn, True)])
+def test_only_an_open_game_gets_random_openings(make, has_secrets):
+    small("KLPPO", env := SelfPlay(make())).learn(256)
+    assert env.has_secrets == has_secrets
+    if not has_secrets:
+        assert max(env.reset()[0].sum() for _ in range(30)) > 1, "a game's first two positions have at most one mark"

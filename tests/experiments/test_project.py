@@ -12,8 +12,9 @@ from sb3_softrl.cli import main
 from sb3_softrl.envs import SelfPlay
 from sb3_softrl.experiments import ExperimentError, Run, evaluate, load_run, plot, report, resume
 from sb3_softrl.experiments.reports import plots
+from sb3_softrl.experiments.runs import supervision
 from sb3_softrl.experiments.runs.logs import read_curves, read_episodes
-from sb3_softrl.experiments.runs.verdict import is_rising
+from sb3_softrl.experiments.runs.verdict import is_rising, verdict
 from tests.experiments.toys import MODULE, PLAIN, Pay, interrupted, quick
 
 
@@ -43,6 +44,21 @@ def test_numbers_from_info_reach_the_logs_the_evaluation_and_the_report(tmp_path
     for name in ("scores.csv", "report.csv"):
         (row,) = csv.DictReader((tmp_path / name).read_text("utf-8").splitlines())
         assert float(row["info/=left/sum"]) == 10
+
+
+def test_the_best_model_keeps_its_limit_and_the_verdict_gives_the_cost(tmp_path, monkeypatch):
+    scores = iter([(9.0, 8.0), (2.0, 5.2), (1.0, 0.0), (7.0, 6.0)])
+
+    def play(*_):
+        earned, cost = next(scores)
+        return [earned], [5], {"cost": {"sum": cost}}
+
+    monkeypatch.setattr(supervision, "play", play)
+    run = quick(tmp_path, env="Bribed-v0", params={"limits": {"cost": 5}}, n_timesteps=128, eval_freq=32)
+    assert load_run(run.path, best=True)[0].num_timesteps == 64
+    assert "Mean 'cost': 5.00 in training, 6.00 in the last evaluation, 5.00 at random; limit 5." in verdict(run)
+    result = evaluate(run.path)
+    assert result.info["alarm"] == {"sum": 1, "last": 0} and "at its last step; limit 5" in str(result)
 
 
 def test_a_game_is_trained_and_evaluated_against_itself_or_another(tmp_path):

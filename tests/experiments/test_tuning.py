@@ -228,3 +228,16 @@ def test_a_cluster_runs_and_prunes_trials(cluster, tmp_path):
     assert next(iter(result.finalists)) == 5
     trial = Run.open(result.conf_file.parent / "trials/1")
     assert f"in {tmp_path / 'worker'}" in (trial.path / "sweep.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_trial_that_breaks_a_limit_loses_to_one_that_keeps_it(tmp_path):
+    options = TINY | {"hyperparams": SMALL | {"limits": {"cost": 10}}, "n_timesteps": 64, "finalists": 2}
+    tuning = tune("kl_ppo", "Bribed-v0", trials=3, search_space=paying(9, 2, 4), log_folder=tmp_path, **options)
+    assert list(tuning.finalists) == [2, 0, 3] and "trial 3, over its limits" in str(tuning)
+
+
+def test_keeping_the_limits_ranks_before_the_return(tmp_path):
+    results = [(1.0, 0.0), (9.0, 0.5), (2.0, 0.0), (5.0, 0.1)]
+    trials = [Trial(i, state="finished", mean_return=mean, excess=excess) for i, (mean, excess) in enumerate(results)]
+    assert [trial.number for trial in Study(tmp_path, {}, 1.0, trials).ranking()] == [2, 0, 3, 1]

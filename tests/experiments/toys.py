@@ -111,6 +111,17 @@ class Pay(gym.Env):
         return np.array([self.total], np.float32), self.pay, self.left == 0, False, {"total": self.total}
 
 
+class Bribed(Pay):
+    """Each step pays `pay`, and costs as much. The first of an episode also has an alarm."""
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, {"cost": self.pay} | ({"alarm": 1} if self.left == 4 else {})
+
+
+gym.register("Bribed-v0", Bribed)
+
+
 def misbehave(how):
     """Raise the built-in exception of that name, die, or hang once the run has been sent a signal."""
     if how == "die":

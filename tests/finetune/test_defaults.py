@@ -5,6 +5,7 @@ import pytest
 import torch as th
 from numpy.testing import assert_allclose
 
+from sb3_softrl import LearningWarning
 from tests.finetune import toy
 from tests.finetune.toy import AUTO, Words, learn, logged, probabilities
 
@@ -28,7 +29,7 @@ def test_the_rate_finds_the_kl_target_from_below(gear):
 def test_the_defaults_end_near_the_optimum_of_the_temperature_that_they_chose():
     tuner = learn(toy.tuner(**AUTO), 100)
     spreads, temperature = logged(tuner, "score_spread"), logged(tuner, "temperature")[-1]
-    assert temperature == pytest.approx(0.1 * spreads[spreads > 0].mean())
+    assert temperature == pytest.approx(0.1 * np.median(spreads[spreads > 0]))
     best = toy.optimum(probabilities(Words()), temperature)
     assert toy.total_variation(probabilities(tuner.sampler), best) < 0.1
 
@@ -46,6 +47,32 @@ def test_the_defaults_do_the_same_in_any_unit(settings):
 def test_the_rate_waits_for_a_score_that_differs():
     tuner = learn(toy.tuner(score=lambda inputs, _: [0.1] * len(inputs), **AUTO), 15)
     assert set(logged(tuner, "learning_rate")) == {1e-6} and th.equal(tuner.sampler.logits, Words().logits)
+
+
+def test_one_wild_score_does_not_set_the_temperature():
+    tuner = learn(toy.tuner(**AUTO), 10)
+    tuner.score = lambda *batch: [-1e9, *toy.score(*batch)[1:]]
+    assert logged(learn(tuner, 1), "temperature")[-1] == pytest.approx(logged(tuner, "temperature")[-2], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda prompts, completions: toy.score(prompts, completions),
+        lambda x, y, **_: toy.score(x, y),
+        lambda completions, prompts: toy.score(prompts, completions),
+        lambda prompts, completions, trainer_state: toy.score(prompts, completions),
+        lambda completion_ids, **others: toy.score(others["prompts"], others["completions"]),
+        lambda **others: toy.score(others["prompts"], others["completions"]),
+    ],
+)
+def test_a_score_gets_what_its_parameters_name(score):
+    assert learn(toy.tuner(score=score), 1).history == learn(toy.tuner(), 1).history
+
+
+def test_a_score_that_never_judges_is_warned_of():
+    with pytest.warns(LearningWarning, match="the score 'idle' has given only None"):
+        learn(toy.tuner(score={"busy": toy.score, "idle": lambda inputs, _: [None] * len(inputs)}), 20)
 
 
 def length(_, words):

@@ -1,6 +1,7 @@
 import itertools
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -199,3 +200,18 @@ def test_a_trajectorys_probability_is_its_share_of_all_of_them():
     for steps in ([(1, 2)], [(1, 2), (3, 0)]):
         assert posterior.log_prob(steps) == pytest.approx(expected(np.ravel(steps)))
     assert posterior.log_prob([(1, 2), (4, 0)]) == -np.inf
+
+
+def test_words_need_their_order_unless_nothing_depends_on_it():
+    table = {"level": ["low", "high"] * 4, "buys": [1, 0, 1, 0, 1, 1, 0, 0], "person": [0] * 4 + [1] * 4}
+    read = partial(Dataset.from_table, table, action="buys", episode="person")
+    mdp, price = TabularMDP(np.full((2, 2, 2), 0.5), np.zeros((2, 2)), [1, 0]), {"price": [[0, -1], [0, 1]]}
+    fit = fit_reward(mdp, read(observation="level", labels={"level": ["low", "high"]}), price, gamma=0)
+    assert fit.weights[0] == pytest.approx(-np.log(3))
+    unlisted = read(observation="level")
+    for call in (partial(fit_reward, mdp, features=price, gamma=0), fit.score):
+        with pytest.raises(ValueError, match="labels of 'level' may not be in the order"):
+            call(unlisted)
+    assert fit_reward(TabularMDP.from_dataset(unlisted), unlisted).converged
+    with pytest.raises(ValueError, match="pass from_table observation="):
+        fit_reward(mdp, read(), price, gamma=0)

@@ -69,3 +69,12 @@ def test_what_depends_on_weights_that_are_not_identified_can_be_anything():
 def test_bad_scenarios_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         fit_reward(single_state([0, 0]), SHOPPERS, {"price": [[0, 3]]}, 0).what_if(**arguments)
+
+
+def test_closing_a_road_keeps_the_spare_actions_forbidden():
+    mdp = TabularMDP(np.eye(3)[[[1, 2], [2, 2], [0, 0]]], np.zeros((3, 2)), [1, 0, 0])
+    trips, exists = [[(0, 1)]] * 30 + [[(0, 0), (1, 0)]] * 10, np.array([[1, 1], [1, 0], [1, 0]], bool)
+    fit = fit_reward(mdp, trips, {"minutes": np.ones((3, 2))}, gamma=1, prior=exists, goals=[2] * 40)
+    assert_allclose(fit.what_if(closed=[[0, 1], [0, 0], [0, 0]]).visits, [[1, 0], [1, 0], [0, 0]], atol=1e-9)
+    with pytest.raises(ValueError, match="over steps=None, and this over 12"):
+        fit.what_if(steps=12).total([0, 1], baseline=fit.what_if())

@@ -99,7 +99,7 @@ def plot(
     runs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None
 ) -> Path:
     """
-    Draw the return, and the entropy, KL, β and τ where they were logged. A run need not be finished.
+    Draw the return, and the entropy, KL, β, τ and costs where they were logged. A run need not be finished.
 
     :param runs: One run folder or several.
     :param output: The PNG file. By default ``curves.png``, in the folder of a single run or else in the current one.
@@ -118,6 +118,8 @@ def plot(
 
     panels = {title: [_curve_for(title, curves) for curves in logged] for title in _PANELS}
     panels = {title: lines for title, lines in panels.items() if title == _RETURN or any(lines)}
+    for key in dict.fromkeys(key for curves in logged for key in curves if key.startswith(("cost/", "multiplier/"))):
+        panels[key] = [_thinned(curves[key]) if key in curves else None for curves in logged]
     figure, axes = new_figure(len(panels), columns=2 if len(panels) == 4 else 3)
     for panel, (title, lines) in zip(axes, panels.items(), strict=True):
         panel.set_title(title, loc="left", fontsize="medium")

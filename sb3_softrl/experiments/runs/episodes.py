@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_softrl.agent.masks import mask_source, read_masks, with_observed
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.common.info import means_of, numbers_in
+from sb3_softrl.common.info import numbers_in
 from sb3_softrl.data.sources import seat
 from sb3_softrl.experiments.config.environments import is_atari
 from sb3_softrl.experiments.errors import blame, describe
@@ -37,7 +37,10 @@ def with_time_limit(spec: EnvSpec, config: dict[str, Any]) -> dict[str, Any]:
 
 
 class Episodes(NamedTuple):
-    """Raw returns and lengths. ``info`` has the mean, for each number in it, of an episode's ``sum`` and ``last``."""
+    """Raw returns and lengths. ``info`` has the mean, for each number in it, of an episode's ``sum`` and ``last``.
+
+    A step that lacks the key counts as 0.
+    """
 
     returns: list[float]
     lengths: list[int]
@@ -99,16 +102,17 @@ def play(
             episodes,
             MAX_EPISODE_STEPS,
         )
-    info = {key: {"sum": sum(one[key] for one in sums) / len(sums)} for key in sorted(set().union(*sums))}
-    for key, mean in means_of(lasts).items():
-        info[key]["last"] = mean
+    info = {
+        key: {kind: sum(one.get(key, 0) for one in rows) / len(rows) for kind, rows in (("sum", sums), ("last", lasts))}
+        for key in sorted(set().union(*sums))
+    }
     return Episodes([float(value) for value in returns], [int(length) for length in lengths], info)
 
 
-def random_return(env: VecEnv, episodes: int, seed: int, on_step: Callable[[], None] | None = None) -> float | None:
+def play_at_random(env: VecEnv, episodes: int, seed: int, on_step: Callable[[], None] | None = None) -> Episodes | None:
     """``None`` if the env does not stand random actions, which must not cost the user a model or its score."""
     try:
-        return float(np.mean(play(RandomPlayer(env, seed), env, episodes, False, on_step).returns))
+        return play(RandomPlayer(env, seed), env, episodes, False, on_step)
     except Exception as error:
         logger.warning("Random actions have no score: %s", describe(error))
         return None

@@ -13,7 +13,7 @@ from scipy import stats
 
 from sb3_softrl.experiments.config.environments import close_env, is_evaluated_deterministically
 from sb3_softrl.experiments.errors import blame, check_count, printable
-from sb3_softrl.experiments.runs.episodes import play, random_return
+from sb3_softrl.experiments.runs.episodes import play, play_at_random
 from sb3_softrl.experiments.runs.hardware import limited_threads
 from sb3_softrl.experiments.runs.restoring import find_model, restore
 from sb3_softrl.experiments.runs.verdict import format_return, is_rising, trend
@@ -37,6 +37,7 @@ class Evaluation:
     :param info: For each number in the env's ``info``, the mean of an episode's ``"sum"`` and of its ``"last"`` value.
     :param random_mean: The mean return of random actions, over as many episodes.
     :param rising: Whether the return in training was still rising when the run ended. None if that is not known.
+    :param limits: The model's, for the sums in ``info``.
     """
 
     model: Path
@@ -49,6 +50,7 @@ class Evaluation:
     info: dict[str, dict[str, float]] = field(default_factory=dict)
     random_mean: float | None = None
     rising: bool | None = None
+    limits: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -79,6 +81,7 @@ class Evaluation:
             "info": self.info,
             "random_mean": self.random_mean,
             "rising": self.rising,
+            "limits": self.limits,
         }
 
     def __str__(self) -> str:
@@ -91,7 +94,9 @@ class Evaluation:
         lines += [] if self.rising is None else [trend(self.rising)]
         for key, own in self.info.items():
             means = (f"{format_return(mean)} {_KINDS[kind]}" for kind, mean in own.items())
-            lines.append(f"info[{key!r}]: {', '.join(means)}")
+            lines.append(
+                f"info[{key!r}]: {', '.join(means)}" + (f"; limit {self.limits[key]:g}" if key in self.limits else "")
+            )
         return "\n".join(map(printable, lines))
 
 
@@ -143,8 +148,9 @@ def evaluate(
             safe=safe,
         )
         resources.callback(close_env, venv)
+        limits = getattr(model, "limits", None) or {}
         if deterministic is None:
-            deterministic = is_evaluated_deterministically(spec, getattr(model, "limits", None))
+            deterministic = is_evaluated_deterministically(spec, limits)
         model.set_random_seed(seed)
         if model.use_sde:  # its noise was drawn before the seed was set
             model.policy.reset_noise()  # type: ignore[operator]
@@ -152,7 +158,7 @@ def evaluate(
         with blame(spec.id, gym.error.DependencyNotInstalled):
             returns, lengths, info = play(model, venv, episodes, deterministic, add_frame)
         venv.seed(seed)
-        at_random = random_return(venv, episodes, seed) if baseline else None
+        at_random = play_at_random(venv, episodes, seed) if baseline else None
     rising = is_rising(saved.path.parent) if baseline and Path(path).expanduser().is_dir() else None
     return Evaluation(
         saved.path,
@@ -163,6 +169,7 @@ def evaluate(
         tuple(returns),
         tuple(lengths),
         info,
-        at_random,
+        at_random and float(np.mean(at_random.returns)),
         rising,
+        limits,
     )

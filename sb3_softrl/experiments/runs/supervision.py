@@ -13,10 +13,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from tqdm import tqdm
 
-from sb3_softrl.common.info import record_all
+from sb3_softrl.common.info import excess_over, record_all
 from sb3_softrl.experiments.errors import ExperimentError, describe
 from sb3_softrl.experiments.runs.checkpoints import save_checkpoint, save_checkpoint_buffer, save_final
-from sb3_softrl.experiments.runs.episodes import play, random_return
+from sb3_softrl.experiments.runs.episodes import play, play_at_random
 from sb3_softrl.experiments.runs.folder import Run
 from sb3_softrl.experiments.runs.logs import append_evaluation
 from sb3_softrl.experiments.runs.model_files import BEST, CHECKPOINT, read_state, save_model
@@ -84,7 +84,7 @@ class Supervisor(BaseCallback):
         self._updating = self._saving = False
         self._clock_origin = time.monotonic() - wall_time
         best = read_state(run.path / BEST) if (run.path / BEST).exists() else None
-        self._best = (best or {}).get("mean_return", -math.inf)
+        self._best = (-best.get("excess", 0.0), best.get("mean_return", -math.inf)) if best else (-math.inf, -math.inf)
 
     @property
     def wall_time(self) -> float:
@@ -183,6 +183,10 @@ class Supervisor(BaseCallback):
             self.logger.record("rollout/ep_rew_mean", mean_return)
         self.logger.dump(self.model.num_timesteps)
 
+    @property
+    def _limits(self) -> dict[str, float]:
+        return getattr(self.model, "limits", None) or {}
+
     def _recent_return(self) -> float | None:
         episodes = self.model.ep_info_buffer
         return float(np.mean([episode["r"] for episode in episodes])) if episodes else None
@@ -204,8 +208,10 @@ class Supervisor(BaseCallback):
     def _play_at_random(self, env: VecEnv) -> None:
         started, episodes = time.monotonic(), self._run.options.eval_episodes
         with suppress(_EvaluationAbandoned):
-            if (mean := random_return(env, episodes, self._run.seed, self._abandon_if_overdue)) is not None:
-                self.logger.record(RANDOM, mean)
+            if played := play_at_random(env, episodes, self._run.seed, self._abandon_if_overdue):
+                self.logger.record(RANDOM, float(np.mean(played.returns)))
+                costs = {key: played.info[key]["sum"] for key in self._limits if key in played.info}
+                record_all(self.logger, {f"eval/random_{key}": cost for key, cost in costs.items()})
         self._clock_origin += time.monotonic() - started
 
     def _abandon_if_overdue(self) -> None:
@@ -228,8 +234,9 @@ class Supervisor(BaseCallback):
             self.logger.record("eval/mean_ep_length", float(np.mean(lengths)))
             figures = {f"eval/{key}_{kind}": mean for key, own in info.items() for kind, mean in own.items()}
             record_all(self.logger, figures)
-            if mean_return > self._best:
-                self._best = mean_return
-                save_model(self.model, self._run, self._run.path / BEST, mean_return=mean_return)
+            excess = excess_over(self._limits, info)
+            if (-excess, mean_return) > self._best:
+                self._best = -excess, mean_return
+                save_model(self.model, self._run, self._run.path / BEST, mean_return=mean_return, excess=excess)
             self._referee.judge()
         self._clock_origin += time.monotonic() - started

@@ -57,8 +57,8 @@ def _module_to_trust(name: str, bases: tuple[type, ...], trusted: Sequence[str])
 def _refuse(name: str, module: str | None) -> None:
     if module is not None:
         raise ExperimentError(
-            f"the run names {name!r}, and its files may not run code. If you trust it, pass --gym-packages {module}, "
-            "or --no-safe to trust all that is in them"
+            f"the run names {name!r}, and its files may not run code. If you trust it, pass --gym-packages {module} "
+            "where the command has that option, or --no-safe to trust all that is in them"
         )
 
 

@@ -41,9 +41,17 @@ def trend(rising: bool | None) -> str:
 def verdict(run: Run) -> str:
     """For the end of ``softrl train``. It is empty for a run that has played no episode."""
     curves = read_curves(run.path)
+
+    def latest(names: dict[str, str]) -> list[str]:
+        return [f"{format_return(curves[key][1][-1])} {name}" for key, name in names.items() if key in curves]
+
     names = {"rollout/ep_rew_mean": "in training", "eval/mean_reward": "in the last evaluation", RANDOM: "at random"}
-    scores = [f"{format_return(curves[key][1][-1])} {name}" for key, name in names.items() if key in curves]
+    scores = latest(names)
     lines = [f"Mean return: {', '.join(scores)}."] if scores else []
+    for key, limit in (run.config.get("limits") or {}).items():
+        names = {f"cost/{key}": "in training", f"eval/{key}_sum": "in the last evaluation"}
+        costs = latest(names | {f"eval/random_{key}": "at random"})
+        lines.append(f"Mean {key!r}: {', '.join(costs)}; limit {limit:g}.")
     if "rollout/ep_rew_mean" in curves:
         lines.append(trend(rising := is_rising(run.path)))
         if rising:

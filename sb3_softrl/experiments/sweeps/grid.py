@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sb3_softrl.common.info import excess_over
 from sb3_softrl.experiments.config.environments import (
     check_env_arguments,
     factories,
@@ -45,6 +46,7 @@ class Outcome:
     :param error: Why it failed, or None. The details are in ``sweep.log`` in its folder.
     :param skipped: Whether it was already finished and scored.
     :param variant: Its value of each key of the ``grid``.
+    :param excess: How far it breaks its limits, in shares of them. It is 0 if it keeps them.
     """
 
     run: Run
@@ -52,6 +54,7 @@ class Outcome:
     error: str | None = None
     skipped: bool = False
     variant: dict[str, Any] = field(default_factory=dict)
+    excess: float = 0.0
 
     def __str__(self) -> str:
         settings = "".join(f", {key}={value}" for key, value in self.variant.items())
@@ -60,7 +63,7 @@ class Outcome:
             return printable(f"{name}: FAILED: {self.error} (see {self.run.path / LOG})")
         score = f"mean return {format_return(self.mean_return or 0)}{' (finished earlier)' if self.skipped else ''}"
         notes = [f"  warning: {printable(message)}" for message in learning_warnings(self.run.path)]
-        return "\n".join([f"{name}: {score}", *notes])
+        return "\n".join([f"{name}: {score}{', over its limits' * (self.excess > 0)}", *notes])
 
 
 def sweep(
@@ -211,7 +214,8 @@ def finish(
         with suppress(ExperimentError):  # a damaged score is measured again
             score = read_score(run)
         if score and (score.episodes, score.deterministic) == (scoring.episodes, scoring.deterministic):
-            outcomes[run.path] = Outcome(run, score.mean_return, skipped=True, variant=variant_of[run.path])
+            excess = excess_over(run.config.get("limits"), score.info)
+            outcomes[run.path] = Outcome(run, score.mean_return, None, True, variant_of[run.path], excess)
         else:
             todo[run.path] = run, scoring
     logger.info("Runs: %d finished earlier, %d to do", len(outcomes), len(todo))
@@ -232,5 +236,5 @@ def outcome_of(run: Run, error: str | None) -> Outcome:
     if error is None and Run.open(run.path).config != run.config:
         error = "another sweep gave it another config before it started; choose another folder with -f"
     if error is None and (score := read_score(run)):
-        return Outcome(run, score.mean_return)
+        return Outcome(run, score.mean_return, excess=excess_over(run.config.get("limits"), score.info))
     return Outcome(run, None, error or "the process ended without a score")

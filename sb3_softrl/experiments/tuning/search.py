@@ -72,11 +72,16 @@ def _returns(outcomes: list[Outcome]) -> list[float]:
     return [outcome.mean_return for outcome in outcomes if outcome.mean_return is not None]
 
 
+def _excess(outcomes: list[Outcome]) -> float:
+    """The median, since one seed's cost is noisy."""
+    return float(np.median([outcome.excess for outcome in outcomes]))
+
+
 def _row(number: int, outcomes: list[Outcome]) -> dict[str, str]:
     returns = _returns(outcomes)
     error = np.std(returns, ddof=1) / math.sqrt(len(returns)) if len(returns) > 1 else None
     return {
-        "config": f"trial {number}" if number else "untuned",
+        "config": (f"trial {number}" if number else "untuned") + ", over its limits" * (_excess(outcomes) > 0),
         "seeds": str(len(returns)) + (f" of {len(outcomes)}" if len(returns) < len(outcomes) else ""),
         "mean": f"{np.mean(returns):,.6g}" if returns else "n/a",
         "standard error": "n/a" if error is None else f"{float(f'{error:.2g}'):,g}",
@@ -143,6 +148,7 @@ def tune(
         scoring_of(plan, episodes, deterministic, trusted, safe),
         rehearse(plan, safe),
     )
+    prune = prune and not plan.config.get("limits")  # A trial that keeps them earns less on the way.
     search = Search(plan, space, fixed, env_kwargs, scoring, prune, episode_steps)
     setup = {
         "seed": seed,
@@ -208,11 +214,11 @@ def _place_finalists(study: Study, numbers: list[int], plan: Run, seeds: range) 
 
 
 def _conclude(study: Study, finalists: dict[int, list[Outcome]]) -> Tuning:
-    """The winner has the fewest failed seeds, and then the highest mean. The untuned config wins a tie."""
+    """The winner has the fewest failed seeds, then the least excess, then the highest mean, or is the untuned."""
 
-    def merit(number: int) -> tuple[int, float]:
+    def merit(number: int) -> tuple[int, float, float]:
         returns = _returns(finalists[number])
-        return len(returns), sum(returns)
+        return len(returns), -_excess(finalists[number]), sum(returns)
 
     ranked = {number: finalists[number] for number in sorted(finalists, key=merit, reverse=True)}
     winner = next(iter(ranked.values()))

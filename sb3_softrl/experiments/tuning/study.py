@@ -43,6 +43,7 @@ class Trial:
     :param bars: As in :class:`Scoring`.
     :param state: ``running``, ``finished``, ``pruned`` or ``failed``.
     :param curve: The mean return of each evaluation in training.
+    :param excess: As in :class:`Outcome`.
     """
 
     number: int
@@ -54,6 +55,7 @@ class Trial:
     curve: list[float] = field(default_factory=list)
     mean_return: float | None = None
     error: str | None = None
+    excess: float = 0.0
 
     @property
     def name(self) -> str:
@@ -101,8 +103,8 @@ class Study:
         return [trial for trial in self.trials if trial.state in states]
 
     def ranking(self) -> list[Trial]:
-        """The finished trials, best first."""
-        return sorted(self.having("finished"), key=lambda trial: -(trial.mean_return or 0.0))
+        """The finished trials, best first. Keeping the limits counts before the return."""
+        return sorted(self.having("finished"), key=lambda trial: (trial.excess, -(trial.mean_return or 0.0)))
 
     def bars(self) -> list[float | None]:
         """The median rule: the finished trials' median at each evaluation, but for the first and the last."""
@@ -128,13 +130,16 @@ class Study:
         states = {"running": TrialState.RUNNING, "finished": TrialState.COMPLETE}
         for trial in self.trials:
             state = states.get(trial.state, TrialState.PRUNED) if trial.number else TrialState.FAIL
+            state = TrialState.PRUNED if trial.number and trial.excess else state
             distributions = {k: optuna.distributions.json_to_distribution(v) for k, v in trial.distributions.items()}
             frozen = optuna.trial.create_trial(
                 state=state,
                 value=trial.mean_return if state == TrialState.COMPLETE else None,
                 params=trial.params,
                 distributions=distributions,
-                intermediate_values={} if trial.state == "failed" else dict(enumerate(trial.curve, start=1)),
+                intermediate_values={}
+                if trial.state == "failed" or trial.excess
+                else dict(enumerate(trial.curve, start=1)),
             )
             study.add_trial(frozen)
         return study

@@ -110,13 +110,14 @@ def _record(study: Study, trial: Trial, error: str | None, total: int) -> None:
     try:
         trial.curve = evaluation_means(path)
         outcome = outcome_of(Run.open(path), error)
-        trial.mean_return, error = outcome.mean_return, outcome.error
+        trial.mean_return, trial.excess, error = outcome.mean_return, outcome.excess, outcome.error
     except ExperimentError as damage:
         error = str(damage)
     if error is None:
         trial.state = "finished"
         best = study.ranking()[0]
-        news = f"mean return {trial.mean_return:,.6g} (best: {best.name}, {best.mean_return:,.6g})"
+        over = ", over its limits" if trial.excess else ""
+        news = f"mean return {trial.mean_return:,.6g}{over} (best: {best.name}, {best.mean_return:,.6g})"
     elif error == PRUNED:
         trial.state, news = "pruned", f"pruned after {len(trial.curve) / EVALUATIONS:.0%} of its steps"
     else:
