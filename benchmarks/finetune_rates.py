@@ -89,11 +89,12 @@ def smollm2():
     return sampler, score, rows(job["THINGS"]), rows(job["HELD_OUT_THINGS"]), SMALL_BATCHES
 
 
-# The job, its steps, and the fixed rates to try.
+# The job, its steps, and the fixed rates to try. distilgpt2's lies between the best two of seed 0. No rate can give
+# SmolLM2 a score above 1.
 JOBS = {
     "GRU": (gru, 200, [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]),
-    "distilgpt2": (distilgpt2, 40, [1e-5, 3e-5, 1e-4]),
-    "SmolLM2": (smollm2, 40, [3e-4, 1e-3, 3e-3]),
+    "distilgpt2": (distilgpt2, 40, [5e-5]),
+    "SmolLM2": (smollm2, 40, []),
 }
 
 

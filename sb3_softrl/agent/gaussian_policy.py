@@ -79,6 +79,9 @@ class GaussianPolicy(CriticPolicy):
             head.weight.mul_(0.1)
             head.bias.zero_()[self.action_dim :] = REACH * math.atanh((self.log_std_init - MIDDLE) / REACH)
 
+    def reset_noise(self, batch_size: int = 1) -> None:
+        """SB3's tools call this under ``use_sde``. The noise that is held belongs to the model."""
+
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         agent = GaussianAgent(self, self.observation_space, self.action_space)
         mean, log_std = agent.family.split(agent.params(observation, None))

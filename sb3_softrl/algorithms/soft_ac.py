@@ -31,12 +31,15 @@ __all__ = ["SoftAC"]
 
 # With "auto" on a dataset, τ steers KL(π‖prior) to this many nats for each dimension of the action.
 _OFFLINE_KL = 0.15
-# With "auto", all actions are random for this share of the budget, up to this many steps. A policy that takes over
-# sooner settles on the first gait that it finds.
+# With "auto" and no terminations, all actions are random for this share of the budget, up to this many steps. A policy
+# that takes over sooner settles on the first gait that it finds.
 _BLIND_SHARE, _MOST_BLIND_STEPS = 0.05, 5000
-# This share of the later steps is random until the rewards tell of the state, or for half of the budget. The share
-# then falls to 0 over at most the second number of steps. The rewards are looked at once in the third.
+# This share of the later steps is random and held, until the rewards tell of the state or for half of the budget. The
+# share then falls to 0 over at most the second number of steps. The rewards are looked at once in the third.
 _RANDOM_SHARE, _FADING_STEPS, _LOOKING_INTERVAL = 0.5, 2000, 500
+# Where episodes terminate, a policy learns to stand still unless it is pushed. So there the share falls over this share
+# of the budget, up to this many steps. An ending is also a cliff in Q, which needs this share of the default rate.
+_PUSHED_SHARE, _MOST_PUSHED_STEPS, _CAUTIOUS_RATE = 0.1, 10_000, 0.4
 _AUTO_STEPS, _LONGEST_CALL = 3, 50
 # One read from the buffer has at most about this many numbers of observations.
 _BLOCK = 2**15
@@ -49,6 +52,7 @@ class SoftAC(ContinuousAlgorithm):
     It takes the arguments of SB3's SAC, and these. ``policy_kwargs`` also takes ``layer_norm``.
 
     :param learning_rate: By default it falls in a line from 1e-3 to a twentieth of that, over at least 100,000 steps.
+        With ``"auto"`` it starts at 4e-4 where episodes terminate.
     :param n_steps: The rewards in a target. By default 1, or with ``"auto"`` 3 on logs or where episodes terminate.
     :param ent_coef: SAC's name for ``temperature``.
     :param target_entropy: Adapt τ, from ``temperature`` on, so that actions in [−1, 1]ᵈ have this entropy, in nats.
@@ -82,7 +86,9 @@ class SoftAC(ContinuousAlgorithm):
     policy_delay: int
     # For each env: the steps for which it still holds a random action, and that action; or nothing.
     _holds: list[list[Any]] = []  # noqa: RUF012
+    # The step from which the random share falls, and over how many steps.
     _signal_step: int | None = None
+    _fading_steps: float = _FADING_STEPS
     # With use_sde: the noise in use, and for how many steps it has been.
     _noise: np.ndarray | None = None
     _noise_age = 0
@@ -236,6 +242,10 @@ class SoftAC(ContinuousAlgorithm):
         elif is_auto(self.temperature):
             self._steer_to_kl(figures.log_ratio, _OFFLINE_KL if self._offline else KL)
 
+    @property
+    def _rate_share(self) -> float:
+        return _CAUTIOUS_RATE if is_auto(self.temperature) and self._agent.normalizer.rewards.ending_share else 1.0
+
     def _prepare_offline(self, data: Dataset, progress_bar: bool | None) -> None:
         if self.prior is None:
             self.prior = imitation_of(data, self, self.seed, self.device, progress_bar)
@@ -245,15 +255,31 @@ class SoftAC(ContinuousAlgorithm):
             self.train(n_steps, self.batch_size)
             fit.log_at_intervals("train/critic_loss", n_steps)
 
+    def dump_logs(self, *args: Any) -> None:
+        """With ``use_sde``, SB3 would ask the actor for gSDE's matrix."""
+        use_sde, vars(self)["use_sde"] = self.use_sde, False
+        try:
+            super().dump_logs(*args)
+        finally:
+            vars(self)["use_sde"] = use_sde
+
     # Acting.
 
     def _on_step(self) -> None:
-        for env in self._collector.ended if self._holds and self._collector else ():
+        buffer, ended = self.replay_buffer, self._collector.ended if self._collector else ()
+        for env in ended if self._holds else ():
             self._holds[env] = []
+        if (
+            ended
+            and self._signal_step is None
+            and (buffer.dones[buffer.pos - 1] > buffer.timeouts[buffer.pos - 1]).any()
+        ):
+            self._signal_step = max(self.num_timesteps + self._earlier_steps, self.learning_starts)
+            self._fading_steps = min(max(_PUSHED_SHARE * self._total_timesteps, _FADING_STEPS), _MOST_PUSHED_STEPS)
         super()._on_step()
 
     def _choose(self, n_envs: int, warming_up: bool) -> np.ndarray:
-        """Where rewards are rare, ``"auto"`` holds random actions, since single ones cancel out. A prior needs none."""
+        """Single random actions cancel out, so ``"auto"`` holds some for a while. A prior explores by itself."""
         agent, rng, guided = self._agent, self._random.train, isinstance(self._agent.prior, ModelPrior)
         if warming_up and guided:
             guide: Any = agent.prior.agent
@@ -267,25 +293,25 @@ class SoftAC(ContinuousAlgorithm):
         else:
             mean, log_std = agent.family.split(agent.params(self._last_obs, None))
             actions = np.tanh(mean + np.exp(log_std) * self._next_noise(mean.shape))
-        if warming_up or not explores:
+        if not explores or (warming_up and self._signal_step is None):
             return actions
         if self._signal_step is None and (steps - blind) % _LOOKING_INTERVAL < n_envs and self._has_signal():
-            self._signal_step = steps
-        last = self._signal_step or self._total_timesteps / 2
-        if (share := _RANDOM_SHARE * min(1 - (steps - last) / min(max(last - blind, 1), _FADING_STEPS), 1)) <= 0:
+            self._signal_step, self._fading_steps = steps, min(max(steps - blind, 1), _FADING_STEPS)
+        since = steps - (self._signal_step or self._total_timesteps / 2)
+        if (share := 1.0 if warming_up else _RANDOM_SHARE * min(1 - since / self._fading_steps, 1)) <= 0:
             return actions
         if len(self._holds) != n_envs:
             self._holds = [[] for _ in range(n_envs)]
         return with_holds(self._holds, actions, share, agent, _ANY, rng)
 
     def _has_signal(self) -> bool:
-        """Whether an episode has terminated, or the latest rewards are more than a constant and a cost of acting."""
+        """Whether the latest rewards are more than a constant and a cost of acting."""
         if not self.replay_buffer.size():
             return False
         steps = self._read(replay.newest_rows(self.replay_buffer, 2 * _LOOKING_INTERVAL), gamma=1.0)
         efforts = np.column_stack([np.ones(len(steps.actions)), np.abs(steps.actions), steps.actions**2])
         errors = steps.rewards - efforts @ np.linalg.lstsq(efforts, steps.rewards, rcond=None)[0]
-        return bool(not steps.discounts.all() or np.abs(errors).max() > 1e-3 * np.abs(steps.rewards).max())
+        return bool(np.abs(errors).max() > 1e-3 * np.abs(steps.rewards).max())
 
     def _next_noise(self, shape: tuple[int, ...]) -> np.ndarray:
         if not self.use_sde:

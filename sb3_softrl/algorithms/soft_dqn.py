@@ -45,6 +45,7 @@ _NETWORK_WITH_AUTO = {"net_arch": [128, 128], "layer_norm": True}
 _WITH_A_NUMBER = {"munchausen": 0.0, "n_steps": 1, "exploration_final_eps": 0.0, "exploration_fraction": 0.1}
 # With exploration_fraction=None, ε falls over this share of the budget, or over this many steps if they are more.
 _EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
+_USUAL_BUDGET = 100_000
 # It then stays at one random action an episode, or at most this, and falls again over this last share of the budget.
 _MOST_LASTING, _SETTLING_SHARE = 0.3, 1 / 3
 # In `learn_offline`, weights decay as in AdamW: by this times the dataset's features per step, or at most by this.
@@ -281,6 +282,8 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         elapsed, fraction = 1 - progress_remaining, self.exploration_fraction
         if fraction is None:
             budget = self._total_timesteps or 1
+            if budget == math.inf:  # The progress then stays at its start, and every action would stay random.
+                budget, elapsed = _USUAL_BUDGET, self.num_timesteps / _USUAL_BUDGET
             elapsed += self._earlier_steps / budget
             fraction = max(_EXPLORING_SHARE, _FEWEST_EXPLORING / budget)
         ahead = 1 - elapsed / fraction if elapsed < fraction else 0.0

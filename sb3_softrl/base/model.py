@@ -539,11 +539,16 @@ class SoftModel(BaseAlgorithm):
         """What is left of a step size that falls by default."""
         return max(_RATE_FLOOR, 1 - self.num_timesteps / max(self._total_timesteps, _SHORTEST_DECAY))
 
+    @property
+    def _rate_share(self) -> float:
+        """Of the default learning rate, for this env."""
+        return 1.0
+
     def _update_learning_rate(self, optimizers: Any, whole: bool = False) -> None:
         """``whole`` lets the default rate run out with this call, however short it is."""
         progress = self._current_progress_remaining
         if self.learning_rate is None and not whole:
-            progress = self._default_decay
+            progress = self._rate_share * self._default_decay
         rate = self.lr_schedule(progress)
         if not 0 <= rate < np.inf:
             raise ValueError(f"learning_rate must be finite and at least 0, but its schedule gave {rate}")

@@ -137,3 +137,11 @@ def test_no_update_of_klppo_passes_twice_its_target(engine):
 def test_soft_dqn_finds_a_reward_that_is_25_moves_away():
     model = SoftDQN("MlpPolicy", Corridor(), seed=0).learn(50_000)
     assert model.predict(np.arange(25.0)[:, None], deterministic=True)[0].all()
+
+
+def test_epsilon_falls_under_an_endless_budget_as_under_the_default_one():
+    def rate(budget):
+        model = SoftDQN("MlpPolicy", "CartPole-v1", gradient_steps=0, seed=0)
+        return model.learn(budget, lambda *_: model.num_timesteps < 600).exploration_rate
+
+    assert rate(np.inf) == pytest.approx(rate(100_000)) == pytest.approx(1 - 0.99 * 600 / 30_000)

@@ -221,3 +221,10 @@ def test_random_actions_are_held_only_while_the_reward_is_a_mere_cost_of_acting(
     model = SoftAC("MlpPolicy", Endless(Bandit(LINE, reward)), gradient_steps=0, **QUICK).learn(800)
     repeats = np.diff(model.replay_buffer.actions[:800, 0, 0]) == 0
     assert not repeats[:199].any() and repeats[200:].any() == holds
+
+
+def test_a_run_with_use_sde_is_logged_and_loaded(capsys, tmp_path):
+    model = SoftAC("MlpPolicy", bandit(), use_sde=True, verbose=1, **QUICK).learn(210)
+    assert "critic_loss" in capsys.readouterr().out
+    model.save(tmp_path / "agent")
+    assert load(tmp_path / "agent").use_sde
