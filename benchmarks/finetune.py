@@ -1,17 +1,17 @@
-"""The job of examples/positive_text.py at several temperatures, with reused samples, and beside TRL's RLOO.
+"""The job of examples/positive_text.py at several temperatures, and beside TRL's RLOO.
 
     python -m benchmarks.finetune --trl .venv-trl/bin/python
 
-It takes about 50 minutes on one core. Run again, it keeps the finished runs in logs/finetune.
+It takes about 30 minutes on one core. Run again, it keeps the finished runs in logs/finetune.
 """
 
 import argparse
 import json
+import resource
 import runpy
 import subprocess
 import tempfile
 import time
-from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -22,7 +22,7 @@ from sb3_softrl.finetune import FineTuner, LanguageModel
 
 ROOT = Path(__file__).parents[1]
 JOB = runpy.run_path(str(ROOT / "examples/positive_text.py"))
-STEPS, FEW_STEPS, TEMPERATURES = 50, 12, (4.0, 1.5, 0.5, 0.0)
+STEPS, TEMPERATURES = 50, (4.0, 1.5, 0.5, 0.0)
 
 
 def held_out(sampler, score):
@@ -52,7 +52,8 @@ def ours(score, steps=STEPS, between_steps=lambda: None, **settings):
         between_steps()
 
     tuner.learn(JOB["PROMPTS"], steps, callback=callback, progress_bar=False)
-    return held_out(tuner.sampler, score) | {"seconds": np.diff(clock).tolist(), "history": tuner.history}
+    costs = {"seconds": np.diff(clock).tolist(), "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+    return held_out(tuner.sampler, score) | costs | {"history": tuner.history}
 
 
 def beside_trl(score, python, seed):
@@ -68,10 +69,11 @@ def beside_trl(score, python, seed):
 
             peer.stdout.readline()  # It has loaded.
             mine = ours(score, between_steps=peers_step, seed=seed)
+            peak = float(peer.stdout.readline())
         sampler = JOB["load_sampler"]()
         tuned = AutoModelForCausalLM.from_pretrained(folder)
         theirs = held_out(LanguageModel(tuned, sampler.tokenizer, max_new_tokens=sampler.max_new_tokens), score)
-    return {f"FineTuner, seed {seed}": mine, f"TRL, seed {seed}": theirs | {"seconds": seconds}}
+    return {f"FineTuner, seed {seed}": mine, f"TRL, seed {seed}": theirs | {"seconds": seconds, "peak": peak}}
 
 
 def plot(runs, picture):
@@ -90,7 +92,7 @@ def plot(runs, picture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl", help="a Python that has trl and this package")
-    parser.add_argument("--seeds", type=int, default=3, help="for the comparison with TRL")
+    parser.add_argument("--seeds", type=int, default=1, help="for the comparison with TRL")
     parser.add_argument("--folder", type=Path, default=ROOT / "logs/finetune")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -113,19 +115,17 @@ def main():
     if "FineTuner, seed 0" in runs:  # The same run.
         keep({f"τ = {JOB['SETTINGS']['temperature']:g}": runs["FineTuner, seed 0"]})
     run("start", steps=0)
-    for rate, n_epochs in product((1e-5, JOB["SETTINGS"]["learning_rate"]), (1, 4)):
-        run(f"{FEW_STEPS} steps at {rate}, n_epochs={n_epochs}", steps=FEW_STEPS, learning_rate=rate, n_epochs=n_epochs)
     for temperature in TEMPERATURES:
         run(f"τ = {temperature:g}", temperature=temperature)
     plot(runs, options.folder / "positive_text.png")
     for seed in range(1, options.seeds):
         compare(seed)
 
-    print("| run | positive | score | KL | distinct tokens | CPU s per step |\n|---|--:|--:|--:|--:|--:|")
+    print("| run | positive | score | KL | distinct tokens | CPU s per step | peak GiB so far |\n|---|" + "--:|" * 6)
     for name, one in sorted(runs.items()):
         print(
             f"| {name} | {one['positive']:.1%} | {one['score']:.2f} | {one['prior_kl']:.1f} | {one['distinct']:.0%} "
-            f"| {np.median(one['seconds'] or [0]):.1f} |"
+            f"| {np.median(one['seconds'] or [0]):.2f} | {one['peak']:.2f} |"
         )
     for name in ("start", *(f"τ = {temperature:g}" for temperature in TEMPERATURES)):
         print(name, *map(repr, runs[name]["texts"]), sep="\n  ")

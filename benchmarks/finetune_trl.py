@@ -1,5 +1,6 @@
 """TRL's side of finetune.py, in TRL's own environment. It takes a step for each line that it reads."""
 
+import resource
 import runpy
 import sys
 import time
@@ -61,6 +62,7 @@ def main(folder, steps, seed):
         callbacks=[turns],
     )
     trainer.train()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, file=turns.pipe, flush=True)
     trainer.save_model(folder)
 
 

@@ -1,4 +1,4 @@
-"""Self-play with default arguments, judged exactly: python -m benchmarks.games. It needs PettingZoo."""
+"""Self-play, judged exactly: python -m benchmarks.games. It needs PettingZoo."""
 
 import argparse
 import warnings
@@ -106,11 +106,13 @@ GAMES = {
     "tic-tac-toe": (tictactoe_v3.env, share_lost),
     "Kuhn": (Kuhn, lambda model: exploitability(model.action_probabilities(np.arange(12))[:, 1])),
 }
+# Small steps circle less widely round an equilibrium, and a temperature draws the circles in.
+GENTLE = {"temperature": 0.05, "kl_target": 3e-4, "n_steps": 1024, "batch_size": 256, "n_epochs": 4}
 ROWS = [
-    ("tic-tac-toe", "SoftDQN", 100_000),
-    ("tic-tac-toe", "KLPPO", 100_000),
-    ("Kuhn", "KLPPO", 100_000),
-    ("Kuhn", "KLPPO", 500_000),
+    ("tic-tac-toe", "SoftDQN", 100_000, {}),
+    ("tic-tac-toe", "KLPPO", 100_000, {}),
+    ("Kuhn", "KLPPO", 100_000, {}),
+    ("Kuhn", "KLPPO", 1_000_000, GENTLE),
 ]
 
 
@@ -125,10 +127,10 @@ def main():
     parser.add_argument("--rows", nargs="+", type=int, default=range(len(ROWS)))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for game, name, steps in [ROWS[row] for row in options.rows]:
+    for game, name, steps, arguments in [ROWS[row] for row in options.rows]:
         print(
             f"{game}, {name}, {steps:,}:",
-            *(f"{run(game, name, seed, steps):.4f}" for seed in options.seeds),
+            *(f"{run(game, name, seed, steps, **arguments):.4f}" for seed in options.seeds),
             flush=True,
         )
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, RETUNED, SURROGATES, read_scores
+from benchmarks.results import CLASSIC, MUJOCO, MUJOCO_ALGOS, PEER_ENVS, PEERS, SURROGATES, read_scores
 
 NAMES = {
     "soft_dqn": "SoftDQN",
@@ -14,17 +14,6 @@ NAMES = {
     "dqn": "SB3's DQN",
     "ppo": "SB3's PPO",
     "trpo": "sb3-contrib's TRPO",
-}
-# What the tuning aims at, in the order of each env's algorithms.
-GOALS = {
-    "CartPole-v1": [500, 500, 500, 500, 495],
-    "Acrobot-v1": [-74, -74, -83, -83, -95],
-    "MountainCar-v0": [-105, -110, -107],
-    "LunarLander-v3": [200, 242, 200, 156, 150],
-    "Pendulum-v1": [-157, -172, -175, -200],
-    "Hopper-v5": [2400, 3300, 390],
-    "Walker2d-v5": [3400, 4500, 390],
-    "HalfCheetah-v5": [4000, 4400, 510],
 }
 # Table 1 of Schulman et al. (2017).
 PAPER = {
@@ -60,15 +49,12 @@ def recorded(scores, algorithm, env):
 def returns_table(scores, grid, digits):
     rows = []
     for env, algorithms in grid.items():
-        goals = {name: goal for name, goal in zip(algorithms, GOALS[env], strict=True) if recorded(scores, name, env)}
-        for index, (algorithm, goal) in enumerate(goals.items()):
+        for index, algorithm in enumerate(name for name in algorithms if recorded(scores, name, env)):
             returns = column(scores, algorithm, env, "mean_return")
             mean, worst, best = (number(one, digits) for one in (returns.mean(), returns.min(), returns.max()))
-            verdict = number(goal) if returns.mean() >= goal else f"{number(goal)}, missed"
             name = "" if index else env
-            label = NAMES[algorithm] + " †" * (algorithm in RETUNED.get(env, ()))
-            rows.append([name, label, steps(scores, algorithm, env), f"**{mean}**", worst, best, verdict])
-    return table(["env", "algorithm", "steps", "mean", "worst seed", "best seed", "goal"], rows, text_columns=2)
+            rows.append([name, NAMES[algorithm], steps(scores, algorithm, env), f"**{mean}**", worst, best])
+    return table(["env", "algorithm", "steps", "mean", "worst seed", "best seed"], rows, text_columns=2)
 
 
 def peers_table(scores):

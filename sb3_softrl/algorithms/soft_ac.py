@@ -133,9 +133,11 @@ class SoftAC(ContinuousAlgorithm):
     ) -> None:
         if ent_coef is not None and not is_auto(temperature):
             raise ValueError(f"ent_coef={ent_coef!r} and temperature={temperature!r} are one setting: pass only one")
-        if ent_coef is not None and not str(ent_coef).startswith("auto"):
-            temperature = ent_coef
         target_entropy = None if is_auto(target_entropy) else target_entropy
+        if ent_coef is not None and not str(ent_coef).startswith("auto"):
+            temperature, target_entropy = ent_coef, None  # As in SAC, a number is not adapted.
+        elif str(ent_coef).startswith("auto_") and target_entropy is not None:
+            temperature = float(str(ent_coef).removeprefix("auto_"))
         arguments = given(locals())
         arguments["use_sde"] = False  # SB3 would ask the policy for gSDE.
         super().__init__(**arguments)

@@ -228,3 +228,9 @@ def test_a_run_with_use_sde_is_logged_and_loaded(capsys, tmp_path):
     assert "critic_loss" in capsys.readouterr().out
     model.save(tmp_path / "agent")
     assert load(tmp_path / "agent").use_sde
+
+
+def test_ent_coef_keeps_its_role_beside_a_target_entropy():
+    fixed, adapted = (SoftAC("MlpPolicy", bandit(), ent_coef=one, target_entropy=-1, **QUICK) for one in (5, "auto_5"))
+    assert fixed.current_temperature == adapted.current_temperature == 5
+    assert adapted.learn(210).current_temperature < fixed.learn(210).current_temperature == 5
