@@ -44,7 +44,7 @@ class AnyImageCombinedExtractor(BaseFeaturesExtractor):
     """SB3's ``CombinedExtractor``, with :class:`AnyImageCNN` for the images that are too small for it."""
 
     def __init__(self, observation_space: spaces.Dict, cnn_output_dim: int = 256) -> None:
-        images = {key: part for key, part in observation_space.items() if is_image_space(part)}
+        images: dict[str, Any] = {key: part for key, part in observation_space.items() if is_image_space(part)}
         others = {key: part for key, part in observation_space.items() if key not in images}
         super().__init__(
             observation_space, len(images) * cnn_output_dim + sum(map(get_flattened_obs_dim, others.values()))

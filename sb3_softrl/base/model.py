@@ -663,11 +663,11 @@ class SoftModel(BaseAlgorithm):
         super()._update_info_buffer(infos, dones)
         self._last_infos.extend(filter(None, (numbers_in(info) for info in infos if "episode" in info)))
 
-    def dump_logs(self, *args: Any) -> None:  # type: ignore[override]
+    def dump_logs(self, *args: Any) -> None:
         """Write the logs."""
         numbers = {f"info/{key}": mean for key, mean in means_of(self._last_infos).items()}
         record_all(self.logger, numbers | self._prices.figures(self.limits or {}))
-        super().dump_logs(*args)  # type: ignore[safe-super]
+        super().dump_logs(*args)
 
     # Measuring the env's units, between two updates.
 

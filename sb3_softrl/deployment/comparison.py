@@ -91,7 +91,7 @@ class Comparison:
         tolerance = _ROUNDING * exact.std(axis=0) + max(
             1e-5, np.finfo(np.result_type(expected, np.float16)).eps
         ) * np.abs(exact)
-        tolerance = np.maximum(tolerance, leaf.family.whole)  # type: ignore[attr-defined]  # A half may be rounded either way.
+        tolerance = np.maximum(tolerance, leaf.family.whole)
         wrong = ~(np.abs(actions - exact) <= tolerance + 1e-7).reshape(ROWS, -1).all(axis=1)
         if not (isinstance(agent, MixtureAgent) and wrong.any() and np.isfinite(actions).all()):
             return int(wrong.sum())

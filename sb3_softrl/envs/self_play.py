@@ -43,6 +43,7 @@ class SelfPlay(gym.Env):
         self.observation_space = space["observation"] if self._wrapped else space
         self.metadata, self.render_mode = env.metadata, getattr(env, "render_mode", None)
         self._learner: Any = None
+        self._earned = 0.0
         #: Whether the players have been seen to know different things. Random openings would then mislead them.
         self.has_secrets = self._explores = False
         self._positions: dict[tuple[Any, int], int] = {}
@@ -96,7 +97,7 @@ class SelfPlay(gym.Env):
                 self.has_secrets |= seen == before or self._positions.setdefault((other, seen), own) != own
 
     def _digest(self, seat: Any) -> int:
-        return hash(spaces.flatten(self.observation_space, self._observation(seat)).tobytes())
+        return hash(np.asarray(spaces.flatten(self.observation_space, self._observation(seat))).tobytes())
 
     def _random_move(self, seat: Any) -> Any:
         if isinstance(space := self.action_space, spaces.Discrete):

@@ -195,7 +195,7 @@ class LanguageModel(nn.Module):
     def _draw(self, ids: th.Tensor, mask: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Tokens for each prompt, until every row has had an end token, and their log-probabilities."""
         drawn, end_tokens, log_probs = ids[:, :0], ids.new_tensor(self._ends), []
-        past, encoded = self._read_once(ids, mask), {}
+        past, encoded = self._read_once(ids, mask), dict[str, Any]()
         while drawn.shape[1] < self.max_new_tokens and not th.isin(drawn, end_tokens).any(dim=1).all():
             result = self._run(ids, mask, drawn, 1, past, use_cache=True, **encoded)
             past = result.get(self._cache)
