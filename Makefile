@@ -98,7 +98,7 @@ results: $(READY)
 results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
 	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302
-	$(BIN)/python -m benchmarks.logs offline --seeds 300 --d3rlpy .venv-d3rlpy/bin/python
+	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302 --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.logs inverse --imitation .venv-imitation/bin/python
 	$(BIN)/python -m benchmarks.few_demonstrations
 	$(BIN)/python -m benchmarks.people coverage

@@ -21,6 +21,8 @@ from sb3_softrl.finetune._scores import brief
 
 # The mean gap per token, in nats, that rounding may leave between drawing and `log_prob`: in float32, and in 16 bits.
 _ROUNDING, _ROUGH_ROUNDING = 0.1, 0.5
+# One more pass through the weights costs about as much as this many tokens.
+_WORTH_A_PASS = 128
 
 
 class Completion(str):
@@ -180,7 +182,11 @@ class LanguageModel(nn.Module):
     def _read_once(self, ids: th.Tensor, mask: th.Tensor) -> Any:
         """The cache of all but the prompts' last tokens, for which each distinct prompt is run once. Or ``None``."""
         distinct, rows = th.cat([ids, mask], dim=1).unique(dim=0, return_inverse=True)
-        if not self._shares_prompts or len(distinct) == len(ids) or mask.sum(dim=1).min() < 2:
+        if (
+            not self._shares_prompts
+            or (len(ids) - len(distinct)) * ids.shape[1] < _WORTH_A_PASS
+            or mask.sum(dim=1).min() < 2
+        ):
             return None
         ids, mask = (half[:, :-1] for half in distinct.chunk(2, dim=1))
         past = self._run(ids, mask, ids[:, :0], 1, None, use_cache=True).get(self._cache)

@@ -103,7 +103,8 @@ def test_log_prob_matches_the_frequencies_that_sample_draws(kind):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba", "roberta", "t5", "t5gemma"])
 @pytest.mark.parametrize("prompts", [PROMPTS, ["c a", "b c a b", "c a"]], ids=["distinct", "shared"])
-def test_log_prob_and_its_gradient_are_the_models_own_whatever_else_is_in_the_batch(kind, prompts):
+def test_log_prob_and_its_gradient_are_the_models_own_whatever_else_is_in_the_batch(kind, prompts, monkeypatch):
+    monkeypatch.setattr("sb3_softrl.finetune._language_model._WORTH_A_PASS", 1)
     lm, rows = sampler(kind), [(A, START, B), (END,), (C, END)]
     lm.sample(prompts)  # It checks itself.
     found = lm.log_prob(prompts, completions(*rows))
@@ -114,7 +115,8 @@ def test_log_prob_and_its_gradient_are_the_models_own_whatever_else_is_in_the_ba
 
 
 @pytest.mark.parametrize("build", [lambda: sampler("gpt2"), lambda: sampler("t5"), lambda: with_adapter("llama")])
-def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradient(build):
+def test_gradient_checkpointing_keeps_less_and_gives_the_same_gradient(build, monkeypatch):
+    monkeypatch.setattr("sb3_softrl.finetune._language_model._WORTH_A_PASS", 1)
     lm, kept, gradients = build().train(), [], []
     for switch in (lm.model.gradient_checkpointing_disable, lm.model.gradient_checkpointing_enable):
         switch()
