@@ -70,7 +70,7 @@ def test_a_runs_own_package_is_imported_once_the_user_names_it(forget_shop, tmp_
     run = interrupted(tmp_path, params={"env_wrapper": "shop.doubled"}, env="shop:Shop-v0")
     for command in (resume, evaluate):
         forget_shop()
-        with pytest.raises(ExperimentError, match=r"names 'shop'.*pass --gym-packages shop, or --no-safe"):
+        with pytest.raises(ExperimentError, match=r"names 'shop'.*pass --gym-packages shop .* or --no-safe"):
             command(run.path)
         assert "shop" not in sys.modules
     assert evaluate(resume(run.path, gym_packages=["shop"]).path, gym_packages=["shop"]).timesteps == 256
