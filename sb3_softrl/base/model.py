@@ -661,7 +661,7 @@ class SoftModel(BaseAlgorithm):
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         super()._update_info_buffer(infos, dones)
-        self._last_infos.extend(filter(None, (numbers_in(info) for info in infos if "episode" in info)))
+        self._last_infos.extend(numbers_in(info) for info in infos if "episode" in info)
 
     def dump_logs(self, *args: Any) -> None:
         """Write the logs."""

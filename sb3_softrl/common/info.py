@@ -1,7 +1,7 @@
 """The numbers in a step's info."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,9 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
     return {str(key): float(value) for key, value in given.items() if key != "TimeLimit.truncated"}
 
 
-def means_of(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """For each key, over the rows that have it."""
-    columns: dict[str, list[float]] = {}
-    for row in rows:
-        for key, value in row.items():
-            columns.setdefault(key, []).append(value)
-    return {key: sum(values) / len(values) for key, values in columns.items()}
+def means_of(rows: Collection[Mapping[str, float]]) -> dict[str, float]:
+    """A row that lacks a key counts as 0, since envs often report an event only when it happens."""
+    return {key: sum(row.get(key, 0) for row in rows) / len(rows) for key in {key: 0 for row in rows for key in row}}
 
 
 def excess_over(limits: Mapping[str, float] | None, info: Mapping[str, Mapping[str, float]]) -> float:

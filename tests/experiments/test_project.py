@@ -16,6 +16,7 @@ from sb3_softrl.experiments.runs import supervision
 from sb3_softrl.experiments.runs.logs import read_curves, read_episodes
 from sb3_softrl.experiments.runs.verdict import is_rising, verdict
 from tests.experiments.toys import MODULE, PLAIN, Pay, interrupted, quick
+from tests.support import small
 
 
 class Shop(Pay):
@@ -138,3 +139,14 @@ def test_a_very_bad_start_does_not_flatten_the_plot(first, is_cut, tmp_path, mon
     low, high = drawn[0].get_ylim()
     assert -100 < low < 80 and high > 390 and (low > first) == is_cut
     assert f"still rising; dotted: random actions, {first}" in drawn[1][0]
+
+
+def test_a_number_that_only_some_episodes_report_is_logged_as_their_share():
+    class Lucky(Pay):
+        def step(self, action):
+            return *super().step(action)[:-1], {"won": 1} if self.total % 20 == 0 else {}
+
+    model = small("KLPPO", Lucky(), n_steps=40, batch_size=40).learn(40, log_interval=None)
+    model.logger.dump = lambda step: None
+    model.dump_logs()
+    assert model.logger.name_to_value["info/won"] == 0.25

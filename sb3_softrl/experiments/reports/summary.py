@@ -193,7 +193,7 @@ def _numbers(scores: list[RunScore]) -> dict[str, float]:
         {f"info/{key}/{kind}": mean for key, own in score.info.items() for kind, mean in own.items()}
         for score in scores
     )
-    return means_of(rows)
+    return means_of([row for row in rows if row])  # A score of an earlier release has no numbers at all.
 
 
 def _info_table(groups: list[_Group]) -> str:

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_softrl.agent.masks import mask_source, read_masks, with_observed
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.errors import NonFiniteError
-from sb3_softrl.common.info import numbers_in
+from sb3_softrl.common.info import means_of, numbers_in
 from sb3_softrl.data.sources import seat
 from sb3_softrl.experiments.config.environments import is_atari
 from sb3_softrl.experiments.errors import blame, describe
@@ -102,10 +102,8 @@ def play(
             episodes,
             MAX_EPISODE_STEPS,
         )
-    info = {
-        key: {kind: sum(one.get(key, 0) for one in rows) / len(rows) for kind, rows in (("sum", sums), ("last", lasts))}
-        for key in sorted(set().union(*sums))
-    }
+    at_end = means_of(lasts)
+    info = {key: {"sum": mean, "last": at_end.get(key, 0.0)} for key, mean in sorted(means_of(sums).items())}
     return Episodes([float(value) for value in returns], [int(length) for length in lengths], info)
 
 
