@@ -127,7 +127,8 @@ def observations(model, n=5):
 
 def outputs(model, batch):
     """Numbers that depend on all that a model needs in order to act."""
-    actions = model.predict(batch, deterministic=True)[0]
+    everything = np.ones((len(batch), model.action_space.n), bool) if model._trained_with_masks else None
+    actions = model.predict(batch, deterministic=True, action_masks=everything)[0]
     if isinstance(model, sb3_softrl.SoftQL):
         return model.q_values(batch, np.full_like(actions, 0.5))
     return model.action_distribution(batch).log_prob(th.as_tensor(actions)).detach().numpy()

@@ -1,5 +1,7 @@
 """Action masks in sb3-contrib's layout: one flag per choice, with the dimensions of an action side by side."""
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
@@ -12,6 +14,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 FINAL_MASK = "final_action_mask"
 # The key under which a Dict observation holds its own mask, as in PettingZoo.
 MASK = "action_mask"
+# These play a model in their variable `env`, and know nothing of masks. `EvalCallback` calls the first.
+_EVALUATIONS = {("stable_baselines3.common.evaluation", "evaluate_policy"), ("rl_zoo3.enjoy", "enjoy")}
 
 
 def layers_of(env: VecEnv) -> list[Any]:
@@ -40,6 +44,21 @@ def mask_source(env: VecEnv) -> Callable[[], Any] | None:
         methods = env.get_attr("action_masks")
         return lambda: [method() for method in methods]
     return partial(env.env_method, "action_masks") if callable(found) else None
+
+
+def masks_of_evaluation() -> Any:
+    """For a ``predict`` that needs masks and got none: those of the env in which SB3 is evaluating it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in ("step", "reset"):  # The env asks for an opponent's move.
+            break
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _EVALUATIONS:
+            if source := mask_source(frame.f_locals["env"]):
+                return source()
+            break
+    raise ValueError(
+        "This model was trained with action masks, and without them it may take a forbidden action. Pass "
+        "action_masks= to predict, or give the env a method action_masks(). If all are allowed, pass all as true."
+    )
 
 
 def read_masks(

@@ -134,7 +134,8 @@ class InverseSoftQ(SoftOffPolicyAlgorithm):
     def demonstrations(self, data: Dataset | None) -> None:
         file = io.BytesIO()
         if data is not None:
-            require_dataset("demonstrations", data).save(file)
+            data = require_dataset("demonstrations", data)
+            data.save(file)
         self._demonstrations = data
         self._demonstration_file = th.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
         self._shown_buffer: ReplayBuffer | None = None

@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_softrl.agent.action_distribution import as_distribution
 from sb3_softrl.agent.distributions import Categorical
-from sb3_softrl.agent.masks import read_masks, with_observed
+from sb3_softrl.agent.masks import masks_of_evaluation, read_masks, with_observed
 from sb3_softrl.agent.outputs import require_declared
 from sb3_softrl.agent.q_actions import MOST_COMBINATIONS
 from sb3_softrl.agent.sequences import Sequences, as_state, from_state
@@ -58,15 +58,13 @@ class SoftAlgorithm(SavingModel):
         :param state: For a recurrent policy, what the last call returned. ``None`` starts an episode.
         :param episode_start: For a recurrent policy, True where the state is to be forgotten.
         :param deterministic: Take the policy's mode instead of a sample.
-        :param action_masks: True where an action is allowed, as in sb3-contrib.
+        :param action_masks: True where an action is allowed, as in sb3-contrib. A model that was trained with masks
+            needs them.
         :return: The action, and the next state. A batch of Dict or Tuple actions is an array with one for each env.
         """
-        agent, observations, masks, batched = self._read_query(observation, action_masks)
         if action_masks is None and self._trained_with_masks:
-            self._warn_once(
-                "This model was trained with action masks, but predict() got none and may pick a forbidden action. "
-                "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy and MaskableEvalCallback."
-            )
+            action_masks = masks_of_evaluation()
+        agent, observations, masks, batched = self._read_query(observation, action_masks)
         if remembers := agent.memory_shape is not None:
             observations = self._recall(
                 observations, self._state_for(observations, state, episode_start), episode_start

@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_softrl.common.arguments import attribute_of
 from sb3_softrl.common.randomness import preserved_globals
 from sb3_softrl.common.spaces import same_observations
+from sb3_softrl.data.logged import check_table
 from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.storage import limits
 from sb3_softrl.storage.archive import Archive
@@ -59,6 +60,7 @@ def load_model(
                 f"{name}={changes[name]} differs from the saved {saved[name]}, which the weights belong to"
             )
     vars(model).update(saved | changes, _saved_parts=contents.parts)
+    check_table(model, env, archive.label)
     if archive.safe:
         limits.check_sizes(archive.label, {name: saved[name] for name in saved.keys() - chosen}, model._size_limits())
 

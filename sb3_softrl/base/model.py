@@ -52,7 +52,7 @@ from sb3_softrl.common.randomness import Randomness, preserved_globals
 from sb3_softrl.common.schedules import Schedulable, ever_positive, is_schedule, parse_schedule, value_at
 from sb3_softrl.common.spaces import check_spaces, same_observations
 from sb3_softrl.data.collector import Collector, Record
-from sb3_softrl.data.logged import SpacesOf, table_of
+from sb3_softrl.data.logged import SpacesOf, check_table, table_of
 from sb3_softrl.data.sources import checked_statistics, name_of, naming_bad_rewards, seat
 from sb3_softrl.data.vector_env import as_vec_env
 from sb3_softrl.datasets.dataset import Dataset
@@ -468,6 +468,7 @@ class SoftModel(BaseAlgorithm):
         if isinstance(env, Dataset):
             raise TypeError("env must be an environment; pass a Dataset to imitate() or learn_offline()")
         env = as_vec_env(env)
+        check_table(self, env, "The model")
         n_envs = env.num_envs if isinstance(env, VecEnv) else 1
         if n_envs != self.n_envs:
             raise ValueError(

@@ -264,13 +264,14 @@ class SoftOnPolicyAlgorithm(SoftAlgorithm, OnPolicyAlgorithm):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        super().set_parameters(load_path_or_dict, exact_match, device)
         source = load_path_or_dict
         if not isinstance(source, dict) and bool(saved_state(source).get("_squashed")) != self._squashed:
-            self._warn_once(
+            raise ValueError(
                 "One of the two models has Box actions at temperature > 0, and so a tanh-squashed policy, and the "
-                "other has not. The same weights will give other actions."
+                "other has not. The same weights would give other actions. Build this model with the other's "
+                "temperature, which is 0 for SB3's, or pass the other as prior=."
             )
+        super().set_parameters(source, exact_match, device)
 
     # Learning.
 

@@ -208,7 +208,7 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
         return self
 
     def _collect_and_train(self, callback: BaseCallback, log_interval: int | None) -> bool:
-        """As in SB3, except that the steps which the buffer has from earlier calls count towards the warm-up."""
+        """As in SB3, except that the warm-up goes by the steps in the buffer, which a load may have emptied."""
         env: Any = self.env
         warm_up = self.learning_starts - self._earlier_steps
         rollout = self.collect_rollouts(
@@ -221,7 +221,8 @@ class ReplayingAlgorithm(SoftAlgorithm, OffPolicyAlgorithm):
             log_interval=log_interval,
         )
         n_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-        if rollout.continue_training and self.num_timesteps > warm_up and n_steps > 0:
+        enough = self.replay_buffer.full or self.replay_buffer.size() * self.n_envs > self.learning_starts
+        if rollout.continue_training and self.num_timesteps > warm_up and enough and n_steps > 0:
             self.train(batch_size=self.batch_size, gradient_steps=n_steps)
         return rollout.continue_training
 

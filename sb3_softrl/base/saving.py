@@ -114,6 +114,8 @@ class SavingModel(SoftModel):
             params: Any = copy.deepcopy(load_path_or_dict)
         else:  # `load_state_dict` moves what belongs on the device. The rest may be float64, which MPS lacks.
             params = load_from_zip_file(load_path_or_dict, load_data=False, device="cpu")[1]
+        if "actor.optimizer" in params.keys() - set(self._get_torch_save_params()[0]):
+            raise ValueError(f"{type(self).__name__} cannot take SAC's or TD3's weights: its networks are not theirs")
         for name in params.keys() & set(self._get_torch_save_params()[0]):
             own, groups = recursive_getattr(self, name), params[name].get("param_groups")
             if groups and isinstance(own, th.optim.Optimizer) and _kind(groups) != _kind(own.param_groups):

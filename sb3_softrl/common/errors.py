@@ -1,10 +1,14 @@
-"""The error that stops a run before a bad number reaches a weight, and the warning of one that learns nothing."""
+"""The errors that stop a run before a bad number reaches a weight, and the warning of one that learns nothing."""
 
 import math
 
 
 class NonFiniteError(FloatingPointError, ValueError):
     """A reward, observation, loss or gradient is NaN or infinite."""
+
+
+class InfoError(ValueError):
+    """A step's info lacks a number that a limit or ``info_keys`` names."""
 
 
 class LearningWarning(UserWarning):

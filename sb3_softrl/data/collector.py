@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.agent.masks import FINAL_MASK, has_mask, mask_source, observed_masks, read_masks, with_observed
+from sb3_softrl.common.errors import InfoError
 from sb3_softrl.common.mismatches import Ranges, check_finite
 from sb3_softrl.common.observations import Observations, as_batch, count_rows, map_arrays
 from sb3_softrl.data.sources import Infos, source_for
@@ -173,13 +174,13 @@ class Collector:
         for key, values in record.info.items():
             for env in moved:
                 if key not in infos[env]:
-                    raise ValueError(
+                    raise InfoError(
                         f"info[{key!r}] is needed at every step, for limits or info_keys, but the info of env {env} "
                         f"has only {[name for name in infos[env] if name != 'TimeLimit.truncated']}. Report 0 where "
                         "there is nothing to count."
                     )
                 if np.size(value := infos[env][key]) != 1 or np.asarray(value).dtype.kind not in "biuf":
-                    raise ValueError(f"info[{key!r}] must be one number, for limits or info_keys, got {value!r}")
+                    raise InfoError(f"info[{key!r}] must be one number, for limits or info_keys, got {value!r}")
                 values[step, env] = np.asarray(value).item()
             check_finite(f"info[{key!r}]", values[step])
 

@@ -1,6 +1,7 @@
 """A dataset in the place of an env, and of a replay buffer."""
 
 import copy
+import dataclasses
 from typing import Any, NoReturn
 
 import gymnasium as gym
@@ -9,8 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_softrl.agent.distributions import Gaussian
+from sb3_softrl.agent.masks import has_mask, observed_masks
 from sb3_softrl.agent.product import family_of
 from sb3_softrl.common.observations import Observations, arrays_of, select_rows
 from sb3_softrl.data.replay_masks import with_masks
@@ -51,15 +54,21 @@ def table_of(data: Any) -> dict[str, Any] | None:
     return copy.deepcopy({"columns": data.columns, "labels": data.labels}) if is_table else None
 
 
+def _require_listed(table: dict[str, Any], meeting: str) -> None:
+    for column in table["columns"].get("sorted", ()):
+        raise ValueError(
+            f"{meeting}, whose codes for the labels of {column!r} are not known. Read the table with them in the env's "
+            f"order, even if that is the sorted one: labels={ {column: table['labels'][column]} }."
+        )
+
+
 def check_table(model: Any, data: Any, name: str) -> None:
     """Equal spaces can hide columns in another order, and codes that stand for other labels."""
     ours, theirs = getattr(model, "_table", None), table_of(data)
     if theirs and not ours and isinstance(model, BaseAlgorithm):
-        for column in theirs["columns"].get("sorted", ()):
-            raise ValueError(
-                f"{name} was made for an env, whose codes for the labels of {column!r} are not known. List them in the "
-                f"env's order, even if that is the sorted one: labels={ {column: theirs['labels'][column]} }."
-            )
+        _require_listed(theirs, f"{name} was made for an env")
+    if ours and isinstance(data, gym.Env | VecEnv):
+        _require_listed(ours, f"{name} has learned from a table, and is now given an env")
     if not (ours and theirs):
         return
     for role in ("observation", "action"):
@@ -102,8 +111,13 @@ def check_fit(model: Any, data: Any, name: str = "the model") -> None:
 
 
 def require_dataset(name: str, data: Any) -> Dataset:
+    """It comes back with the masks that its observations hold."""
     if not isinstance(data, Dataset):
         raise TypeError(f"{name} must be a Dataset, got a {type(data).__name__}; make one with Dataset.from_table")
+    if data.masks is None and has_mask(data.observation_space):
+        parts = family_of(data.action_space).parts
+        masks, final_masks = (observed_masks(one, parts) for one in (data.observations, data.final_observations))
+        return dataclasses.replace(data, masks=masks, final_masks=final_masks)
     return data
 
 

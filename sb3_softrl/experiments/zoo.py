@@ -55,11 +55,6 @@ def run_zoo(command: str, arguments: Sequence[str]) -> None:
     known, _ = peek.parse_known_args(arguments)
     spec = _register(known.algo).get(known.algo)
 
-    if known.optimize_hyperparameters:
-        logger.warning(
-            "rl_zoo3 scores trials without the env's action masks, if it has any; `softrl tune` applies them"
-        )
-
     # These go first, so that the user's own -f or -conf wins.
     defaults = []
     if command == "enjoy":

@@ -52,10 +52,11 @@ class OfflineEstimate:
 
     def __str__(self) -> str:
         low, high, least, most = map(shown, (*self.confidence_interval, *self.gain_confidence_interval))
+        size = "" if self.method == "fitted_q" else f", effective sample size {self.effective_sample_size:,.0f}"
         return (
-            f"return at gamma={self.gamma:g} is {shown(self.mean)} (95% CI {low} to {high}, {self.method}, effective "
-            f"sample size {self.effective_sample_size:,.0f}); the logger earned {shown(self.logged_return)}, "
-            f"and the gain is {shown(self.gain)} (95% CI {least} to {most})"
+            f"return at gamma={self.gamma:g} is {shown(self.mean)} (95% CI {low} to {high}, {self.method}{size}); "
+            f"the logger earned {shown(self.logged_return)}, and the gain is {shown(self.gain)} (95% CI {least} to "
+            f"{most})"
         )
 
 

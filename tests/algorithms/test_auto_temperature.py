@@ -126,6 +126,14 @@ def test_short_calls_of_learn_share_one_warm_up():
     assert [model.learn(8)._n_updates for _ in range(4)] == [0, 0, 2, 6]
 
 
+def test_a_model_that_is_loaded_without_its_buffer_fills_one_before_it_learns():
+    small("SoftDQN", learning_starts=20).learn(32).save(file := io.BytesIO())
+    model = load(file, Noise())
+    before = model._n_updates
+    assert model.learn(20, reset_num_timesteps=False)._n_updates == before > 0
+    assert model.learn(4, reset_num_timesteps=False)._n_updates > before
+
+
 def test_no_update_of_klppo_passes_twice_its_target(engine):
     seen = []
     model = small("KLPPO", engine=engine, learning_rate=0.1, kl_target=1e-3, kl_coef=1e-3)

@@ -212,6 +212,18 @@ def test_sorted_labels_are_not_taken_for_an_envs_codes():
         model.predict({"s": 1})
 
 
+def test_a_model_of_sorted_labels_is_not_put_into_an_env():
+    table = {"s": [0, 1, 2, 3, 4], "a": ["run", "service", "replace", "run", "run"]}
+    unlisted, listed = (
+        small("KLPPO", Dataset.from_table(table, observation="s", action="a", labels=labels))
+        for labels in (None, {"a": table["a"][:3]})
+    )
+    for use in (unlisted.set_env, lambda env: reloaded(unlisted, env=env)):
+        with pytest.raises(ValueError, match=r"env's order.*labels=\{'a': \['replace', 'run', 'service'\]\}"):
+            use(TabularEnv(MDP))
+    assert reloaded(listed, env=TabularEnv(MDP)).learn(16)._n_updates
+
+
 def test_an_ending_at_a_fixed_time_does_not_raise_the_temperature():
     rewards = 1000 + np.random.default_rng(0).normal(size=400)
     fields = {"observations": [0] * 400, "actions": [0, 1] * 200, "rewards": rewards, "terminated": [True] * 40}

@@ -8,7 +8,9 @@ from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.wrappers import ActionMasker
 from scipy.stats import entropy
+from stable_baselines3.common import evaluation
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecMonitor
@@ -130,9 +132,34 @@ def test_queries_take_masks():
     assert model.action_distribution(observation, mask).probs[1] == 0
 
 
-def test_predicting_without_masks_warns():
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        small("KLPPO", Doors()).learn(16).predict(np.ones(4))
+def test_predicting_without_masks_is_an_error():
+    model = small("KLPPO", Doors()).learn(16)
+    with pytest.raises(ValueError, match="trained with action masks"):
+        model.predict(np.ones(4))
+    with pytest.raises(ValueError, match="trained with action masks"):
+        evaluation.evaluate_policy(model, Monitor(Noise(model.observation_space, model.action_space)))
+
+
+@pytest.mark.parametrize("name", ["KLPPO", "SoftDQN"])
+def test_sb3s_own_evaluation_plays_under_the_envs_masks(name):
+    model = small(name, Doors()).learn(16, EvalCallback(Monitor(Doors()), eval_freq=8, verbose=0))
+    ours, peers = (
+        evaluate(model, make_vec_env(Doors, 2, seed=0), 6, return_episode_rewards=True)
+        for evaluate in (evaluation.evaluate_policy, evaluate_policy)
+    )
+    assert ours == peers
+
+
+def test_an_opponent_inside_the_env_is_not_given_the_masks_of_the_evaluation():
+    opponent = small("KLPPO", Doors()).learn(16)
+
+    class Duel(Doors):
+        def step(self, action):
+            opponent.predict(np.ones(4))
+            return super().step(action)
+
+    with pytest.raises(ValueError, match="trained with action masks"):
+        evaluation.evaluate_policy(small("KLPPO", Doors()).learn(16), Monitor(Duel()))
 
 
 @pytest.mark.parametrize("name", DISCRETE)

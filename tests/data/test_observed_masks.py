@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import gymnasium as gym
@@ -9,10 +10,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_softrl import Dataset, load
+from sb3_softrl import Dataset, evaluate_offline, load
 from tests.support import DISCRETE, Noise, small
-
-pytestmark = pytest.mark.filterwarnings("error:This model was trained with action masks")
 
 
 class Board(Noise):
@@ -75,3 +74,11 @@ def test_an_exported_file_takes_no_further_mask(tmp_path):
 def test_a_mask_of_another_width_is_named():
     with pytest.raises(ValueError, match=r"observation\['action_mask'\] must have 4 flags"):
         small("KLPPO", Board(width=5)).learn(16)
+
+
+def test_a_dataset_from_arrays_has_the_masks_in_its_observations():
+    played = Dataset.collect([0.25] * 4, Board(), 30, seed=0)
+    bare = dataclasses.replace(played, masks=None, final_masks=None)
+    estimate = evaluate_offline([0.25] * 4, bare, method="importance")  # the logger itself, so each weight is 1
+    assert estimate.mean == pytest.approx(estimate.logged_return)
+    assert estimate.effective_sample_size == pytest.approx(30)

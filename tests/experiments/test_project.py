@@ -47,6 +47,11 @@ def test_numbers_from_info_reach_the_logs_the_evaluation_and_the_report(tmp_path
         assert float(row["info/=left/sum"]) == 10
 
 
+def test_a_misspelt_limit_is_one_line(tmp_path):
+    with pytest.raises(ExperimentError, match=r"info\['lat'\] is needed.*'late'"):
+        quick(tmp_path, env="ProjectShop-v0", params={"limits": {"lat": 9}})
+
+
 def test_the_best_model_keeps_its_limit_and_the_verdict_gives_the_cost(tmp_path, monkeypatch):
     scores = iter([(9.0, 8.0), (2.0, 5.2), (1.0, 0.0), (7.0, 6.0)])
 

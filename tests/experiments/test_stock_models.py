@@ -82,12 +82,11 @@ def test_another_stock_class_is_no_prior(saved, tmp_path):
         quick(tmp_path, env="Pendulum-v1", params={"prior": saved(SAC, "Pendulum-v1", buffer_size=1)[1]})
 
 
-def test_a_zip_whose_normaliser_is_lost_is_warned_of(tmp_path, caplog):
-    env = DummyVecEnv([lambda: gym.make("Pay-v0")])
-    for trained_on, warned in [(env, False), (VecNormalize(env), True)]:
-        A2C("MlpPolicy", trained_on, seed=0).learn(5).save(tmp_path / "stock")
+def test_a_zip_whose_normaliser_is_lost_is_refused(tmp_path):
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pay-v0")]))
+    A2C("MlpPolicy", env, seed=0).learn(5).save(tmp_path / "stock")
+    with pytest.raises(ExperimentError, match="whose statistics are not in the zip"):
         quick(tmp_path, params={"prior": tmp_path / "stock", "temperature": 1})
-        assert ("whose statistics are not in the zip" in caplog.text) == warned
 
 
 @pytest.mark.parametrize("env", ["OwnMasks-v0", "StrictTaxi-v0"])

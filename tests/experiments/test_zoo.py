@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from sb3_softrl import KLPPO, SoftDQN
 from sb3_softrl.experiments import ExperimentError, evaluate, load_run, plot, report, resume
 from sb3_softrl.experiments.config.yaml_files import read_mapping
 from sb3_softrl.plugins import get_algorithm
-from tests.experiments.toys import quick
+from tests.experiments.toys import MODULE, ROOT, quick
 
 OURS = ["reinforce", "soft_pg", "kl_ppo", "kl_trpo", "soft_dqn", "soft_ac", "soft_ql"]
 BOX_ONLY = "soft_ac", "soft_ql"
@@ -44,6 +45,7 @@ def session(tmp_path_factory):
     train = "zoo train --env CartPole-v1 -n 64 --seed 0 --eval-freq 32 --eval-episodes 1 --algo"
     enjoy = "zoo enjoy --env CartPole-v1 --no-render -n 30 --algo"
     optimize = "zoo train -conf mine.yml -f tuning -optimize --n-trials 1 --seed 0 --eval-episodes 1 --no-optim-plots"
+    masked = f"-f masked --env OwnMasks-v0 --gym-packages {MODULE}"  # A forbidden action is an error there.
     commands = {
         "shipped": f"{train} soft_dqn",
         "kl_ppo": f"{train} kl_ppo -conf mine.yml -params temperature:'lin_0.1' normalize_advantage:False",
@@ -55,6 +57,8 @@ def session(tmp_path_factory):
         "enjoy soft_dqn": f"{enjoy} soft_dqn",
         "enjoy kl_ppo": f"{enjoy} kl_ppo",
         "enjoy ours": f"{enjoy} kl_ppo -f ours",
+        "masked": f"{train} kl_ppo {masked} -conf mine.yml -params n_steps:32 batch_size:32",
+        "enjoy masked": f"{enjoy} kl_ppo {masked}",
         "enjoy missing": f"{enjoy} ppo",
         **{
             f"optimize {algo}": f"{optimize} --algo {algo} --env {'Pendulum' if algo in BOX_ONLY else 'Acrobot'}-v1"
@@ -62,8 +66,8 @@ def session(tmp_path_factory):
         },
     }
     words = json.dumps({name: command.split() for name, command in commands.items()})
-    script = Path(__file__).with_name("zoo_session.py")
-    subprocess.run([sys.executable, script, words], cwd=folder, check=True, timeout=240)
+    script, environment = Path(__file__).with_name("zoo_session.py"), os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, script, words], cwd=folder, env=environment, check=True, timeout=240)
     return folder, json.loads((folder / "results.json").read_text())
 
 

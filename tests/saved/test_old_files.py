@@ -17,7 +17,6 @@ every_version = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.g
 
 @every_version
 @pytest.mark.parametrize("name", [*ALL, "SoftDQN_masked", *OWN_POLICIES])
-@pytest.mark.filterwarnings("ignore:This model was trained with action masks")
 def test_a_saved_model_gives_its_outputs_and_learns_on(folder, name):
     if (folder.name, name) == ("v1", "SoftAC"):
         pytest.skip("The class is newer than that format")

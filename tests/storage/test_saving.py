@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch as th
-from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_softrl
@@ -246,9 +246,15 @@ def test_weights_come_over_from_another_optimizer(tmp_path):
         load(tmp_path / "agent", use_rms_prop=True)
 
 
+def test_sacs_weights_are_refused_by_name():
+    env = Noise(action_space=BOX)
+    with pytest.raises(ValueError, match="SoftAC cannot take SAC's"):
+        small("SoftAC", env).set_parameters(SAC("MlpPolicy", env, buffer_size=1).get_parameters(), exact_match=False)
+
+
 def test_an_unsquashed_policy_does_not_silently_become_a_squashed_one(tmp_path):
     small("KLPPO", Noise(action_space=BOX)).save(tmp_path / "agent")
-    with pytest.warns(UserWarning, match="same weights will give other actions"):
+    with pytest.raises(ValueError, match="same weights would give other actions"):
         small("KLPPO", Noise(action_space=BOX), temperature=0.1).set_parameters(tmp_path / "agent")
     with pytest.raises(ValueError, match="needs a tanh-squashed policy"):
         load(tmp_path / "agent", temperature=0.1)

@@ -5,7 +5,7 @@ import logging
 import torch as th
 
 from sb3_softrl.algorithms.reinforce import EndlessEpisodeError
-from sb3_softrl.common.errors import NonFiniteError
+from sb3_softrl.common.errors import InfoError, NonFiniteError
 from sb3_softrl.experiments.config.environments import SETUP_ERRORS
 from sb3_softrl.experiments.config.sizes import memory_advice
 from sb3_softrl.experiments.errors import ExperimentError, is_from_users_code, one_line
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def _plain_cause(error: BaseException, run: Run, before_start: str | None) -> str | None:
     """The cause of an error that needs no traceback."""
-    if isinstance(error, EndlessEpisodeError):
+    if isinstance(error, EndlessEpisodeError | InfoError):
         return str(error)
     if is_from_users_code(error):
         return None

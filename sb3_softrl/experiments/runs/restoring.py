@@ -20,6 +20,7 @@ from sb3_softrl.base.algorithm import SoftAlgorithm
 from sb3_softrl.common.schedules import parse_schedule
 from sb3_softrl.common.spaces import same_observations
 from sb3_softrl.common.vec_normalize import describe_normalizer, restore_normalizer
+from sb3_softrl.data.logged import check_table
 from sb3_softrl.experiments.config.environments import (
     SETUP_ERRORS,
     close_env,
@@ -187,9 +188,9 @@ def normalizer_of(saved: SavedModel, model: Any, training: bool, safe: bool) -> 
     if statistics is None:
         # SB3's on-policy classes set this attribute under VecNormalize only. Its off-policy ones always do.
         if isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
-            logger.warning(
-                "%s was trained under VecNormalize, whose statistics are not in the zip: it gets raw observations",
-                saved.path,
+            raise ExperimentError(
+                f"{saved.path} was trained under VecNormalize, whose statistics are not in the zip. Pass its run "
+                "folder, or use it from Python with its VecNormalize"
             )
         return None
     return functools.partial(restore_normalizer, saved=statistics, training=training)
@@ -237,6 +238,7 @@ def restore(
         venv = make_env(spec, with_time_limit(spec, config), seed=seed, normalize=normalize, needs_masks=masked)
         try:
             check_same_spaces(venv, model)
+            check_table(model, venv, "it")
         except ValueError:
             close_env(venv)
             raise
