@@ -78,28 +78,26 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 	$(BIN)/python -m benchmarks.logs_scale
 	$(BIN)/python -m benchmarks.tables
 
-# This takes hours. Run again, it keeps the finished runs in logs/results and resumes the others.
+# This takes hours. Run again, it keeps the finished runs in logs/ and resumes the others.
 results: $(READY)
-	$(BIN)/python -m benchmarks.results
-	$(BIN)/python -m benchmarks.result_tables
-	$(BIN)/pip install --quiet -c constraints.txt minatar minigrid
+	$(BIN)/python -m benchmarks.defaults --env LunarLander-v3 --jobs 1
+	$(BIN)/python -m benchmarks.curves
+	$(BIN)/pip install --quiet -c constraints.txt minigrid
 	$(BIN)/python -m benchmarks.defaults
-	$(BIN)/python -m benchmarks.pixels
+	$(BIN)/python -m benchmarks.configs
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.games
 
-# Each pins its own Gymnasium, and imitation's needs NumPy 1.
-.venv-d3rlpy/.ready .venv-imitation/.ready: .venv-%/.ready:
+# d3rlpy pins its own Gymnasium.
+.venv-d3rlpy/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet $* Box2D pygame $(if $(filter imitation,$*),"numpy<2")
+	$(@D)/bin/pip install --quiet d3rlpy
 	touch $@
 
-results-logs: $(READY) .venv-d3rlpy/.ready .venv-imitation/.ready
+results-logs: $(READY) .venv-d3rlpy/.ready
 	$(BIN)/python -m benchmarks.estimates
-	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302
-	$(BIN)/python -m benchmarks.logs offline --seeds 300 301 302 --d3rlpy .venv-d3rlpy/bin/python
-	$(BIN)/python -m benchmarks.logs inverse --imitation .venv-imitation/bin/python
+	$(BIN)/python -m benchmarks.logs --d3rlpy .venv-d3rlpy/bin/python
 	$(BIN)/python -m benchmarks.few_demonstrations
 	$(BIN)/python -m benchmarks.people coverage
 	$(BIN)/python -m benchmarks.people routes

@@ -16,13 +16,15 @@ import gymnasium as gym
 import numpy as np
 import stable_baselines3
 import torch as th
+from stable_baselines3.common.monitor import Monitor
 
 import sb3_softrl
 from benchmarks.units import score
 
-FIRST_SEED = 200  # The defaults were chosen on seeds below it.
+FIRST_SEED = 400  # The defaults and the configs were chosen on seeds below it.
+KEPT = Path("logs/defaults.jsonl")
 Q, ON_POLICY = ["SoftDQN", "DQN"], ["KLPPO", "TRPO", "PPO"]
-CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO", "SoftAC", "SAC"]
+CLASSES = ["SoftDQN", "DQN", "KLPPO", "TRPO", "SoftPG", "REINFORCE", "PPO", "SoftAC"]
 
 
 class Task(NamedTuple):
@@ -34,8 +36,8 @@ class Task(NamedTuple):
 
 
 TASKS = [
-    Task("CartPole-v1", CLASSES[:-2]),
-    Task("Acrobot-v1", CLASSES[:-2]),
+    Task("CartPole-v1", CLASSES[:-1]),
+    Task("Acrobot-v1", CLASSES[:-1]),
     Task("LunarLander-v3", [*Q, *ON_POLICY]),
     Task("MountainCar-v0", Q),
     Task("FrozenLake-v1", Q, episodes=1000),
@@ -49,7 +51,7 @@ TASKS = [
     Task("Pendulum-v1", ["SoftPG", "REINFORCE"], 500_000),
     Task("Taxi-v4", ON_POLICY, 500_000, 500),
     *(Task(f"{name}-v5", ON_POLICY, 1_000_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
-    Task("Pendulum-v1", ["SoftAC", "SAC"], 10_000, seeds=3),
+    Task("Pendulum-v1", ["SoftAC"], 10_000, seeds=3),
     Task("MountainCarContinuous-v0", ["SoftAC"], 50_000, 10, 3),
     Task("LunarLanderContinuous-v3", ["SoftAC"], seeds=3),
     *(Task(f"{name}-v5", ["SoftAC"], 100_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
@@ -80,15 +82,16 @@ def make(name):
 
 
 def run(job):
-    """The mean return of the final policy's mode, and the CPU seconds of training."""
+    """The mean return of the final policy's mode, the seconds of training, and each episode's end and return."""
     name, env, steps, seed, episodes = job
     warnings.simplefilter("ignore")
     th.set_num_threads(1)
-    cls = getattr(stable_baselines3 if name in ("DQN", "PPO", "SAC") else sb3_softrl, name)
-    model, start = cls("MlpPolicy", make(env), seed=seed, device="cpu"), time.process_time()
+    cls = getattr(stable_baselines3 if name in ("DQN", "PPO") else sb3_softrl, name)
+    model = cls("MlpPolicy", monitor := Monitor(make(env)), seed=seed, device="cpu")
+    monitor.t_start = time.time()
     model.learn(steps)
-    seconds = time.process_time() - start
-    return score(make(env), lambda _, seen: model.predict(seen, deterministic=True)[0][()], episodes), seconds
+    seconds, curve = time.time() - monitor.t_start, [monitor.episode_times, monitor.episode_returns]
+    return score(make(env), lambda _, seen: model.predict(seen, deterministic=True)[0][()], episodes), seconds, curve
 
 
 def figure(number):
@@ -106,7 +109,7 @@ def main():
     parser.add_argument("--env", nargs="+", help="run only these")
     parser.add_argument("--seeds", type=int, default=5, help="run at most this many")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--keep", type=Path, default=Path("logs/defaults.jsonl"))
+    parser.add_argument("--keep", type=Path, default=KEPT)
     options = parser.parse_args()
     jobs = [
         (name, task.env, task.steps, FIRST_SEED + seed, task.episodes)
@@ -129,10 +132,8 @@ def main():
 
     print("| env | steps |", " | ".join(CLASSES), "|\n|---|" + "--:|" * (len(CLASSES) + 1))
     for task in TASKS:
-        cells = (cell([earned for earned, _ in runs(name, task)]) for name in CLASSES)
+        cells = (cell([earned for earned, *_ in runs(name, task)]) for name in CLASSES)
         print(f"| {task.env} | {task.steps // 1000:,}k |", " | ".join(cells), "|")
-    seconds = ([spent for _, spent in runs(name, TASKS[0])] for name in CLASSES)
-    print("| CPU seconds on CartPole | |", " | ".join(f"{np.median(one):.1f}" if one else "" for one in seconds), "|")
 
 
 if __name__ == "__main__":

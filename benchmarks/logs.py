@@ -1,7 +1,4 @@
-"""Learning from logs, as Markdown tables. The logs and the finished runs are kept, and not repeated.
-
-`offline` improves on a logger without an env. `inverse` learns from a few demonstrations.
-"""
+"""Improving on a logger without an env, as a Markdown table. The logs and the finished runs are kept."""
 
 import argparse
 import json
@@ -20,20 +17,16 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import safe_mean
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.defaults import cell
-from benchmarks.units import make, masks_of, random_action, score
-from sb3_softrl import KLPPO, Dataset, InverseSoftQ, SoftAC, SoftDQN, load
-from sb3_softrl.envs import LearnedReward
+from benchmarks.defaults import FIRST_SEED, cell
+from benchmarks.units import make, masks_of, score
+from sb3_softrl import KLPPO, Dataset, SoftAC, SoftDQN, load
 
 EPISODES = 20
 LOGGER_STEPS = 300_000
-# The env, the number of demonstrations, and the demonstrator's steps of training. The lander has Gymnasium's own rule.
-INVERSE = {"CartPole-v1": (3, 100_000), "Acrobot-v1": (3, 200_000), "LunarLander-v3": (10, None)}
-INVERSE_STEPS, FRESH_STEPS = 20_000, 50_000
 
 
 @cache
-def agent(folder, name, steps, enough=np.inf):
+def agent(folder, name, steps, enough):
     """It stops early once its last 32 episodes have earned ``enough``, which takes longer on some processors."""
     if not (path := folder / f"{name}_{steps}_{enough}.zip").exists():
         env = VecNormalize(make_vec_env(name, 16, seed=0), gamma=0.995)
@@ -105,14 +98,6 @@ def played(name, act):
     return score(make(name), act, EPISODES)
 
 
-@cache
-def demonstrations(folder, name, seed):
-    count, steps = INVERSE[name]
-    env = make(name)
-    demonstrator = agent(folder, name, steps) if steps else partial(heuristic, env)
-    return Dataset.collect(demonstrator, env, count, deterministic=True, seed=seed)
-
-
 def scored(name, model):
     return played(name, lambda env, x: model.predict(x, deterministic=True, action_masks=masks_of(env))[0][()])
 
@@ -122,11 +107,11 @@ def by_peer(python, method, name, data, seed, folder, seconds=0):
     path, script = folder / "for_peer.npz", Path(__file__).with_name("logs_peers.py")
     ends = np.zeros((2, len(data)), bool)
     ends[(~data.terminated).astype(int), np.cumsum(data.episode_lengths) - 1] = True
-    arrays = {key: getattr(data, key) for key in ("observations", "next_observations", "actions", "rewards")}
+    arrays = {key: getattr(data, key) for key in ("observations", "actions", "rewards")}
     is_box = isinstance(space := data.action_space, gym.spaces.Box)
     sizes = {"bounds": [space.low, space.high], "seconds": seconds} if is_box else {"n_actions": space.n}
     np.savez(path, **arrays, terminals=ends[0], timeouts=ends[1], **sizes)
-    command = [python, script, method, path, name, str(seed)]
+    command = [python, script, method, path, str(seed)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder) as peer:
 
         def act(env, observation):
@@ -156,57 +141,27 @@ def offline(options, name, seed):
     }
     for method in () if not options.d3rlpy else ("IQL", "TD3+BC") if is_box else ("BC", "CQL"):
         rows[f"d3rlpy's {method}"] = lambda m=method: by_peer(
-            options.d3rlpy, f"d3rlpy {m}", name, data(), seed, options.folder, fitted()[1]
-        )
-    return rows
-
-
-def inverse(options, name, seed):
-    data = partial(demonstrations, options.folder, name, seed)
-    common = {"seed": seed, "device": "cpu"}
-    model = cache(lambda: InverseSoftQ("MlpPolicy", name, data(), **common).learn(INVERSE_STEPS))
-
-    def fresh(cls):
-        env = LearnedReward(gym.make(name), model())
-        return scored(name, cls("MlpPolicy", env, temperature=model().temperature, **common).learn(FRESH_STEPS))
-
-    rows = {
-        "random": lambda: score(make(name), lambda env, _: random_action(env), EPISODES),
-        "the demonstrations": lambda: data().returns().mean(),
-        "imitate": lambda: scored(name, KLPPO("MlpPolicy", data(), **common).imitate(data())),
-        "InverseSoftQ.learn": lambda: scored(name, model()),
-        "InverseSoftQ.learn_offline": lambda: scored(
-            name, InverseSoftQ("MlpPolicy", data(), **common).learn_offline(data(), 5000)
-        ),
-        "a new KLPPO on the learned reward": partial(fresh, KLPPO),
-        "a new SoftDQN on the learned reward": partial(fresh, SoftDQN),
-    }
-    for method in ("BC", "SQIL") if options.imitation else ():
-        rows[f"imitation's {method}"] = lambda m=method: by_peer(
-            options.imitation, f"imitation {m}", name, data(), seed, options.folder
+            options.d3rlpy, m, name, data(), seed, options.folder, fitted()[1]
         )
     return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["offline", "inverse"])
     parser.add_argument("--envs", nargs="+")
     parser.add_argument("--rows", nargs="+", help="only those whose name holds one of these words")
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 105))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(FIRST_SEED, FIRST_SEED + 3))
     parser.add_argument("--folder", type=lambda text: Path(text).resolve(), default="logs/from_logs")
-    for peer in ("d3rlpy", "imitation"):
-        parser.add_argument(f"--{peer}", type=lambda text: Path(text).absolute(), help="the Python that has it")
+    parser.add_argument("--d3rlpy", type=lambda text: Path(text).absolute(), help="the Python that has it")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    rows_of, names = (offline, OFFLINE) if options.table == "offline" else (inverse, INVERSE)
-    names, cells = options.envs or list(names), {}
+    names, cells = options.envs or list(OFFLINE), {}
     options.folder.mkdir(parents=True, exist_ok=True)
-    with (options.folder / f"{options.table}.jsonl").open("a+") as file:
+    with (options.folder / "offline.jsonl").open("a+") as file:
         file.seek(0)
         scores = {tuple(row[:-1]): row[-1] for row in map(json.loads, file)}
         for seed, name in ((seed, name) for seed in options.seeds for name in names):
-            for row, run in rows_of(options, name, seed).items():
+            for row, run in offline(options, name, seed).items():
                 if options.rows and not any(word in row for word in options.rows):
                     continue
                 if (key := (row, name, seed)) not in scores:
