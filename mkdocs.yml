@@ -33,8 +33,9 @@ plugins:
             heading_level: 3
 nav:
   - Start here: index.md
-  - Train on my env:
-      - Tutorial: tutorial.md
+  - Tutorial: tutorial.md
+  - Train:
+      - from_sb3.md
       - own_env.md
       - spaces.md
       - masks.md
@@ -44,42 +45,39 @@ nav:
       - temperature.md
       - reliability.md
       - deployment.md
-      - from_sb3.md
-      - Algorithms:
-          - algorithms/kl_ppo.md
-          - algorithms/trpo.md
-          - algorithms/soft_pg.md
-          - algorithms/reinforce.md
-          - algorithms/soft_dqn.md
-          - algorithms/soft_ac.md
-          - algorithms/soft_ql.md
-      - Experiments:
-          - cli.md
-          - runs.md
-          - configs.md
-          - sweeps.md
-          - tuning.md
-          - zoo.md
-  - Learn from my logs:
-      - Tutorial: logs.md
+  - Run experiments:
+      - cli.md
+      - runs.md
+      - configs.md
+      - sweeps.md
+      - tuning.md
+      - zoo.md
+  - Learn from logs:
+      - logs.md
       - datasets.md
       - offline.md
       - fit_reward.md
-      - algorithms/inverse_soft_q.md
+  - Other jobs:
       - tabular.md
-  - Fine-tune my model:
-      - Tutorial: finetune.md
-      - finetuner.md
+      - finetune.md
       - estimators.md
-  - Write my own algorithm:
-      - Tutorial: own_algorithm.md
+      - own_algorithm.md
       - plugins.md
-  - Evidence:
+  - Algorithms:
+      - algorithms/kl_ppo.md
+      - algorithms/trpo.md
+      - algorithms/soft_pg.md
+      - algorithms/reinforce.md
+      - algorithms/soft_dqn.md
+      - algorithms/soft_ac.md
+      - algorithms/soft_ql.md
+      - algorithms/inverse_soft_q.md
+      - finetuner.md
+  - Reference:
+      - models.md
+      - files.md
       - results.md
       - performance.md
-      - claims.md
       - guide.md
-  - Reference:
       - api.md
-      - architecture.md
       - contributing.md

@@ -264,7 +264,7 @@ def _add_evaluate_options(add: Callable[..., Any]) -> None:
     add("--best", action="store_true", help="take the run's best model, not its final one")
     add("--episodes", type=int, metavar="N", help="default: 10")
     add("--stochastic", dest="deterministic", action="store_false", help="sample the actions")
-    add("--deterministic", action="store_true", help="take the most likely action, in Atari and MiniGrid too")
+    add("--deterministic", action="store_true", help="take the most likely action, also in Atari or under limits")
     add("--seed", type=int, help="default: 0")
     add("--json", dest="as_json", action="store_true", help="print the result as JSON")
     add("--video", metavar="FILE", help="film the episodes into a .mp4, .webm or .gif")

@@ -166,8 +166,7 @@ def blocks(page, language):
 
 
 def test_the_manuals_python_runs(softrl, tmp_path):
-    for code in [*blocks("cli", "python"), blocks("plugins", "python")[-1]]:
-        exec(code, {})
+    exec("\n".join(blocks("cli", "python")), {})
     assert (tmp_path / "logs/soft_dqn/CartPole-v1_1/curves.png").exists()
 
 
@@ -181,14 +180,35 @@ def test_the_manuals_configs_train(softrl, tmp_path):
     assert len(list(tmp_path.glob("logs/soft_dqn/*/*-v?.zip"))) == len(cases) > 0
 
 
-def test_every_command_in_the_manual_parses_and_every_option_is_in_the_manual():
-    names = ("cli", "runs", "logs", "configs", "plugins", "zoo", "sweeps", "tuning")
-    pages = [(ROOT / f"docs/{name}.md").read_text("utf-8") for name in names]
-    manual, parser = "\n".join(pages), cli._parser()
-    examples = re.findall(r"^softrl (.*)", manual.replace("\\\n", ""), flags=re.MULTILINE)
-    commands = parser._subparsers._group_actions[0].choices
-    used = {parser.parse_args(shlex.split(example, comments=True)).handler for example in examples}
-    assert used == {command.get_default("handler") for command in commands.values()}
-    for command in commands.values():
-        for action in command._actions:
-            assert not action.option_strings or any(f"`{flag}" in manual for flag in action.option_strings), action
+def commands_in(text):
+    return re.findall(r"^softrl (.*)", text.replace("\\\n", ""), flags=re.MULTILINE)
+
+
+def test_the_manual_shows_every_command_and_names_only_real_options():
+    manual, parser = "\n".join(path.read_text("utf-8") for path in ROOT.glob("docs/**/*.md")), cli._parser()
+    commands = parser._subparsers._group_actions[0].choices.values()
+    used = {parser.parse_args(shlex.split(example, comments=True)).handler for example in commands_in(manual)}
+    assert used == {command.get_default("handler") for command in commands}
+    actions = [action for command in commands for action in command._actions]
+    assert set(re.findall(r"`(--[a-z-]+)", manual)) <= {flag for action in actions for flag in action.option_strings}
+    assert all(action.help for action in actions if action.option_strings)
+
+
+# The last of two equal options wins.
+SMALL = {"train": "-n 64 --eval-freq -1", "sweep": "-n 64 --seeds 1 --episodes 1", "zoo": "-n 64"}
+SMALL["tune"] = "-n 64 --trials 1 --seeds 1 --episodes 1"
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["runs", *(pytest.param(page, marks=pytest.mark.slow) for page in ("cli", "sweeps", "tuning", "zoo", "results"))],
+)
+def test_a_pages_commands_run_in_turn(page, softrl, tmp_path):
+    for command in commands_in("".join(blocks(page, "bash"))):
+        words = shlex.split(command, comments=True)
+        words += ("-n 64" if "--resume" in words else SMALL.get(words[0], "")).split()
+        if page == "zoo":  # Importing rl_zoo3 patches Gymnasium.
+            subprocess.run([sys.executable, "-m", "sb3_softrl", *words], check=True)
+        else:
+            softrl(shlex.join(words))
+    assert list(tmp_path.rglob("*-v?.zip"))

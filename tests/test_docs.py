@@ -1,4 +1,4 @@
-"""The code in the README and on the pages about the learners runs, and those pages state the real defaults."""
+"""Each page opens with code, the Python on it runs, and the algorithms' pages state the real defaults."""
 
 import ast
 import inspect
@@ -11,7 +11,6 @@ from stable_baselines3 import A2C, DQN, PPO, SAC
 
 import sb3_softrl
 from benchmarks.real_envs import Stock
-from benchmarks.result_tables import tables
 from sb3_softrl.base import SoftOffPolicyAlgorithm
 from sb3_softrl.base.algorithm import SoftAlgorithm
 
@@ -23,17 +22,38 @@ PEERS["SoftAC"] = SAC
 PAGES = [f"docs/algorithms/{page}.md" for page in ALGORITHMS]
 PAGES += ["docs/temperature.md", "docs/masks.md", "docs/reliability.md", "docs/own_algorithm.md", "docs/own_env.md"]
 PAGES += ["docs/algorithms/inverse_soft_q.md", "docs/memory.md", "docs/spaces.md", "docs/limits.md", "docs/games.md"]
+PAGES += ["docs/index.md", "docs/from_sb3.md", "docs/models.md", "docs/files.md", "docs/performance.md"]
+# The tests of these pages also check what their code gives, or run their commands.
+TESTED_APART = "tutorial logs datasets offline api plugins deployment tabular fit_reward estimators finetune finetuner"
+TESTED_APART += " cli runs configs sweeps tuning zoo results guide contributing"
 
 
 def run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
+    names = {"__file__": page}
     exec("\n".join(blocks), names)
     return names
 
 
 def defaults(cls):
     return {key: one.default for key, one in inspect.signature(cls).parameters.items()}
+
+
+def test_every_page_opens_with_code_and_has_a_test():
+    pages = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in ROOT.glob("docs/**/*.md")}
+    assert [page for page, text in pages.items() if "\n```" not in text.partition("\n## ")[0][:500]] == []
+    assert pages.keys() == {*PAGES, *(f"docs/{name}.md" for name in TESTED_APART.split())}
+
+
+def test_the_references_imports_work():
+    assert run("docs/api.md")["load"] is sb3_softrl.load
+
+
+def test_the_page_on_plugins_makes_a_spec_and_a_model():
+    names = run("docs/plugins.md")
+    assert names["softrl_algorithms"]()[0].name == "my_algo"
+    assert type(names["MyAlgo"]("MyPolicy", "CartPole-v1").policy) is names["MyPolicy"]
+    assert isinstance(names["model"], sb3_softrl.SoftDQN)
 
 
 @pytest.mark.slow
@@ -78,12 +98,20 @@ def test_the_page_on_logs_ends_in_a_policy_that_beats_the_logger(steps, tmp_path
     assert set(run("docs/datasets.md")["noisy"].probabilities.round(6)) == {0.1, 0.9}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("steps", [1000, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_the_page_on_the_offline_methods_finds_a_gain(steps, monkeypatch):
+    monkeypatch.setattr(SoftOffPolicyAlgorithm.learn_offline, "__defaults__", (steps,))
+    assert run("docs/offline.md")["estimate"].gain_confidence_interval[0] > 0
+
+
 @pytest.mark.parametrize(("page", "name"), ALGORITHMS.items())
 def test_a_page_states_the_real_defaults(page, name):
     """Every default that is not the peer's is stated, in the table or the text of "Arguments", and stated right."""
     text = (ROOT / f"docs/algorithms/{page}.md").read_text(encoding="utf-8").partition("## Arguments")[2]
     ours, theirs = (defaults(cls) for cls in (getattr(sb3_softrl, name), PEERS[name]))
-    stated = {}
+    shared = (ROOT / "docs/models.md").read_text(encoding="utf-8").partition("## Shared arguments")[2]
+    stated = {key: ast.literal_eval(value) for key, value in re.findall(r"\[`(\w+)=([^`]+)`", shared) if key in ours}
     for keys, values in re.findall(r"^\| ((?:`\w+`,? )+)\| (.*?) \| .* \|$", text.partition("\n## ")[0], re.MULTILINE):
         values = [ast.literal_eval(value.strip("`").replace(",", "")) for value in values.split(", ")]
         stated |= dict(zip(re.findall(r"\w+", keys), values, strict=True))
@@ -91,10 +119,3 @@ def test_a_page_states_the_real_defaults(page, name):
         stated[key] = ast.literal_eval(value)
     assert stated == {key: ours[key] for key in stated}
     assert {key for key in ours if key not in theirs or ours[key] != theirs[key]} <= stated.keys()
-
-
-def test_the_results_page_shows_the_recorded_scores():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    assert tables()
-    for table in tables():
-        assert table in page

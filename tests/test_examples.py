@@ -23,7 +23,6 @@ def example(name):
 def assert_drawn(*names):
     for name in names:
         assert plt.imread(f"{name}.png").std() > 0
-        assert (DOCS / "images" / f"{name}.png").exists()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,10 @@
-"""How a model is set up and kept up to date: its arguments, its agent, the temperature and the prior."""
+"""How a model is set up and kept up to date: its arguments, its agent, the temperature and the prior.
+
+A model is an SB3 class in front of an agent, an engine and a collector. Each owns its state, and none is handed the
+model. A class extends ``_rules`` for its own arguments, ``_adapted`` for a value that it steers, and ``_parts`` for an
+object that gives its own state to the file. ``load`` builds an empty model, fills in its attributes and then calls
+``_setup_model``, which therefore must not reset adapted state.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,8 @@
-"""The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss."""
+"""The base of the policy-gradient algorithms: rollouts of the soft reward, and epochs on a loss.
+
+The loop only acts. Values, log-probabilities and the term in τ are computed for the whole rollout afterwards, and for
+one step only if a callback reads them. The update reads SB3's buffer, where a callback may have changed the advantages.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -68,6 +68,8 @@ class FittedQ:
         self._model = model = (_Counts if tabular else _RandomFeatures)(data, player, params, targets, folds)
 
         least, most = episodes.extreme_returns(rewards)
+        widths = most - least
+        widths[-1] = widths[-2:][0]  # If all rewards are equal the last is 0, and a rounding error would exceed it.
         by_time = np.split(np.argsort(episodes.times, kind="stable"), np.cumsum(np.bincount(episodes.times))[:-1])
         self.q, self.v = q, v = np.empty((2, len(data)))
         for ridge in _RIDGES:
@@ -82,7 +84,7 @@ class FittedQ:
                     if t == 0:
                         values[own] = 0
                         replicates += values.sum(axis=0)
-                grows = np.abs(v[by_time[t]] - (least[t] + most[t]) / 2).max() > most[t] - least[t]
+                grows = np.abs(v[by_time[t]] - (least[t] + most[t]) / 2).max() > widths[t]
                 if grows and not tabular and ridge < _RIDGES[-1]:
                     break
             else:
