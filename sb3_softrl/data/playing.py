@@ -28,7 +28,8 @@ LONGEST_EPISODE = 1_000_000
 def collect(
     policy: Any, env: Any, episodes: int, deterministic: bool, seed: int | None, progress: bool = False
 ) -> Dataset:
-    episodes, rng = integer(1)("episodes", episodes), np.random.default_rng(seed)
+    # The env draws from default_rng(seed). The same draws would tie the actions to its noise.
+    episodes, rng = integer(1)("episodes", episodes), np.random.default_rng(seed).spawn(1)[0]
     venv, normalizer = _raw(env)
     if is_composite(venv.action_space):
         raise ValueError(f"A Dataset cannot hold the actions of {venv.action_space}; flatten them in a wrapper")

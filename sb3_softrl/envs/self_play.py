@@ -58,7 +58,8 @@ class SelfPlay(gym.Env):
                 "seat by itself."
             )
         self._seat = self.game.possible_agents[self.np_random.integers(2)]
-        self._deal(seed, options)
+        # With the same seed, the game's first draw would be tied to the seat.
+        self._deal(None if seed is None else int(self.np_random.integers(2**31)), options)
         if self._explores and not self.has_secrets and self.np_random.random() < _RANDOM_SHARE:
             self._open_at_random(options)
         self._let_opponent_move()

@@ -44,6 +44,17 @@ def test_a_game_that_ends_before_the_seats_first_move_counts():
     assert results == {(-1, True), (1, True)}
 
 
+def test_a_seed_does_not_tie_the_games_first_draw_to_the_seat():
+    class Tossing(Kuhn):
+        def reset(self, seed=None, options=None):
+            super().reset(seed, options)
+            self.favoured = self.possible_agents[np.random.default_rng(seed).integers(2)]
+
+    env = SelfPlay(Tossing(), opponent="random")
+    favoured = [env.reset(seed=seed) and env.game.favoured == env._seat for seed in range(200)]
+    assert np.mean(favoured) == pytest.approx(0.5, abs=0.12)
+
+
 @pytest.mark.parametrize("name", DISCRETE)
 def test_the_model_takes_both_seats_and_makes_no_illegal_move(name):
     """Without its wrappers, the game raises on one."""

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.real_envs import Stock, Warehouse
 from sb3_softrl import Dataset, evaluate_offline
+from sb3_softrl.experiments.runs.episodes import play_at_random
 from tests.support import Bandit, Noise, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model was trained on normalised")
@@ -116,3 +117,24 @@ def test_a_policy_without_a_density_is_logged_without_one():
     assert data.probabilities is None and data.actions.shape == (16, 2)
     with pytest.raises(TypeError, match="none for a SoftQL"):
         evaluate_offline(model, data, method="fitted_q")
+
+
+@pytest.mark.parametrize("box", [False, True])
+def test_a_seed_does_not_tie_random_actions_to_the_envs_noise(box):
+    class Guess(gym.Env):
+        """Pays 1 if the action is on the same side as a hidden draw."""
+
+        observation_space, action_space = spaces.Discrete(1), spaces.Box(0, 1, (1,)) if box else spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return 0, {}
+
+        def step(self, action):
+            side = self.np_random.random() > 0.5 if box else self.np_random.random(2).argmax()
+            return 0, float(side == (np.sum(action) > 0.5)), True, False, {}
+
+    env = make_vec_env(Guess, seed=0)
+    assert np.mean(play_at_random(env, 200, seed=0).returns) == pytest.approx(0.5, abs=0.12)
+    if not box:
+        assert Dataset.collect([0.5, 0.5], Guess(), 200, seed=0).rewards.mean() == pytest.approx(0.5, abs=0.12)

@@ -40,6 +40,17 @@ def test_each_method_finds_the_exact_return(method, vectors):
     assert abs(estimate.gain - (truth() - truth(LOGGER))) < 0.75 * (most - least) < abs(truth() - truth(LOGGER))
 
 
+def test_equal_rewards_do_not_hide_a_policy_that_lasts_longer():
+    def steadier(observations):
+        right = 0.35 + 0.3 * (observations[:, 2] + observations[:, 3] > 0)
+        return np.stack([1 - right, right], axis=1)
+
+    logs = Dataset.collect([0.5, 0.5], "CartPole-v1", 100, seed=0)
+    lengths = Dataset.collect(steadier, "CartPole-v1", 100, seed=1).episode_lengths
+    played, estimate = np.mean((1 - 0.9**lengths) / 0.1), evaluate_offline(steadier, logs, 0.9, "fitted_q")
+    assert estimate.mean == pytest.approx(played, abs=0.25) and played > estimate.logged_return + 0.6
+
+
 def test_the_unbiased_estimators_average_to_the_return_over_all_episodes():
     p, rewards = MDP.transitions.toarray().reshape(5, 3, 5), MDP.rewards
     any_q = np.random.default_rng(1).normal(size=(2, 5, 3))

@@ -52,8 +52,9 @@ class RandomPlayer:
 
     def __init__(self, env: VecEnv, seed: int) -> None:
         self._space, self._n_envs, self._ask_masks = copy.deepcopy(env.action_space), env.num_envs, mask_source(env)
-        self._family, self._rng = family_of(self._space, squashed=True), np.random.default_rng(seed)
-        self._space.seed(seed)
+        # The env draws from default_rng(seed). The same draws would tie the actions to its noise.
+        self._family, self._rng = family_of(self._space, squashed=True), np.random.default_rng(seed).spawn(1)[0]
+        self._space.seed(int(self._rng.integers(2**31)))
 
     def predict(self, observations: Any, **_: Any) -> tuple[np.ndarray, None]:
         family = self._family
