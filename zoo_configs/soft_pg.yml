@@ -25,9 +25,10 @@ Acrobot-v1:
   autoscale: false
 
 # Adam's usual momentum of 0.9 follows the gradients of earlier policies, which slows learning here.
+# After 200,000 steps, many seeds still hover and do not land.
 LunarLander-v3:
   policy: MlpPolicy
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 5e5
   n_envs: 8
   normalize: true
   n_steps: 32
