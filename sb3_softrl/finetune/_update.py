@@ -30,6 +30,11 @@ def _row_sums(parts: list[th.Tensor]) -> np.ndarray:
     return np.concatenate([part.detach().cpu().double().sum(dim=1).numpy() for part in parts])
 
 
+def _lengths(own: list[th.Tensor], priors: list[th.Tensor]) -> np.ndarray:
+    """Padding has a log-probability of 0. So has a token that the policy is sure of, but seldom the prior too."""
+    return np.maximum(*(_row_sums([part != 0 for part in parts]) for parts in (own, priors)))
+
+
 def _aligned(*pair: th.Tensor) -> list[th.Tensor]:
     """Fewer rows may have less padding, on either side."""
     width = min(one.shape[1] for one in pair)
@@ -58,7 +63,7 @@ class Learner:
         temperature, group, size = now["temperature"], now["group_size"], len(parts[0][0])
         # An advantage needs log π of its whole group. If a micro-batch holds that, one pass gives the gradient too.
         olds = self._log_probs("sampler", sampler, parts) if size % group else []
-        priors = _row_sums(self._log_probs("prior", prior, parts))
+        priors = _row_sums(prior_parts := self._log_probs("prior", prior, parts))
         kl_weight = 0.0
         self.optimizer.param_groups[0]["lr"] = now["learning_rate"]
         for epoch in range(now["n_epochs"]):
@@ -75,7 +80,7 @@ class Learner:
                     gains = surrogate(new, olds[index], share.to(new), now["clip_range"])
                     ((kl_weight * sampled_kl(new, olds[index]) - gains).sum() / len(scores)).backward()
             if epoch == 0:
-                lengths = _row_sums([old != 0 for old in olds])
+                lengths = _lengths(olds, prior_parts)
                 if _mismatch.prior_fits_better(self._processes.pooled(prior_kls), self._processes.pooled(lengths)):
                     raise ValueError(_mismatch.MESSAGE)
                 # The returns hold log(π_old/prior). Once π moves they miss τ·log(π/π_old): one more KL from π_old.
@@ -89,22 +94,22 @@ class Learner:
         self, sampler: nn.Module, parts: list[Part], olds: list[th.Tensor], lengths: np.ndarray
     ) -> tuple[float, float]:
         """How far the step has moved the policy, on some of its own samples."""
-        lengths, size = self._processes.pooled(lengths), len(parts[0][0])
-        stride = int(np.clip(lengths.sum() // _LEAST_TOKENS, 1, _THINNING))
+        pooled, size = self._processes.pooled(lengths), len(parts[0][0])
+        stride = int(np.clip(pooled.sum() // _LEAST_TOKENS, 1, _THINNING))
         picks = [(index, slice(-index * size % stride, None, stride)) for index in range(len(parts))]
         picks = [(index, rows) for index, rows in picks if rows.start < len(olds[index])]
         news = self._log_probs("sampler", sampler, [(parts[i][0][rows], parts[i][1][rows]) for i, rows in picks])
         olds = [olds[index][rows] for index, rows in picks]
         kls = _row_sums([sampled_kl(*_aligned(new, old)) for new, old in zip(news, olds, strict=True)])
-        tokens = self._processes.pooled(_row_sums([old != 0 for old in olds])).sum()
+        tokens = self._processes.pooled(lengths[::stride]).sum()
         log_ratios = self._processes.pooled(_row_sums(news) - _row_sums(olds))
         share = effective_sample_size(np.exp(log_ratios - log_ratios.max())) / len(log_ratios)
-        return float(self._processes.pooled(kls).sum() / max(tokens, 1)), float(share * len(lengths))
+        return float(self._processes.pooled(kls).sum() / max(tokens, 1)), float(share * len(pooled))
 
     def distances(self, sampler: nn.Module, prior: nn.Module, parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
         """log(π/prior) and the length of each output."""
         own, priors = self._log_probs("sampler", sampler, parts), self._log_probs("prior", prior, parts)
-        return _row_sums(own) - _row_sums(priors), _row_sums([part != 0 for part in own])
+        return _row_sums(own) - _row_sums(priors), _lengths(own, priors)
 
     def spread(self, returns: np.ndarray, group_size: int) -> float:
         """The standard deviation of the advantages, over all processes."""

@@ -40,6 +40,11 @@ def _near(trial: BaseTrial, **defaults: Any) -> dict[str, Any]:
     return settings
 
 
+def _rollout(trial: BaseTrial) -> int:
+    """For each env, its share of a typical rollout of the classes that choose their own."""
+    return max(1024 // trial.user_attrs.get("config", {}).get("n_envs", 1), 8)
+
+
 def reinforce(trial: BaseTrial) -> dict[str, Any]:
     return _near(trial, learning_rate="lin_5e-3", n_steps=400, ent_coef=0.0)
 
@@ -50,7 +55,13 @@ def soft_pg(trial: BaseTrial) -> dict[str, Any]:
 
 def kl_ppo(trial: BaseTrial) -> dict[str, Any]:
     return _near(
-        trial, learning_rate="lin_2e-3", n_steps=1024, batch_size=64, n_epochs=10, gae_lambda=0.95, kl_target="auto"
+        trial,
+        learning_rate="lin_2e-3",
+        n_steps=_rollout(trial),
+        batch_size=64,
+        n_epochs=10,
+        gae_lambda=0.95,
+        kl_target="auto",
     )
 
 
@@ -69,7 +80,13 @@ def ppo(trial: BaseTrial) -> dict[str, Any]:
 
 def kl_trpo(trial: BaseTrial) -> dict[str, Any]:
     return _near(
-        trial, learning_rate=1e-3, n_steps=1024, gae_lambda=0.93, target_kl="auto", n_critic_updates=10, cg_damping=0.1
+        trial,
+        learning_rate=1e-3,
+        n_steps=_rollout(trial),
+        gae_lambda=0.93,
+        target_kl="auto",
+        n_critic_updates=10,
+        cg_damping=0.1,
     )
 
 

@@ -118,6 +118,7 @@ def with_returns(folder, returns):
         (np.linspace(0, 200, 200).clip(max=100), False),
         (np.linspace(100, 0, 200), False),
         (np.linspace(0, 100, 9), None),
+        (np.r_[np.full(14, 20), 106, 51, 194, 130, 189, 434], None),
     ],
 )
 def test_a_rise_is_told_from_noise(curve, rising, tmp_path):

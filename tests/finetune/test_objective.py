@@ -186,3 +186,11 @@ def test_a_quarter_of_a_large_batch_gives_the_kl_of_the_step():
     tuner = learn(toy.tuner(batch_size=500), 1)
     exact = toy.kl(START, probabilities(tuner.sampler)) / (START @ list(map(len, toy.WORDS))).mean()
     assert logged(tuner, "kl")[0] == pytest.approx(exact, rel=0.1)
+
+
+def test_a_token_that_the_model_is_sure_of_is_not_taken_for_padding():
+    model = Words()
+    tuner = toy.tuner(model)
+    with th.no_grad():
+        model.logits[..., 0] = 100
+    assert tuner.evaluate(toy.INPUTS)["length"] == logged(learn(tuner, 1), "length")[0] == toy.LENGTH

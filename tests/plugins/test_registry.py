@@ -146,3 +146,12 @@ def test_samples_of_a_search_space_build_the_class_and_can_be_replayed(name):
                 default * 2 ** trial.params[f"doublings_of_{key}"], abs=0.5 * (default > 1)
             )
         assert spec.search_space(optuna.trial.FixedTrial(trial.params)) == arguments
+
+
+@pytest.mark.parametrize("name", ["kl_ppo", "kl_trpo"])
+def test_a_searched_rollout_does_not_grow_with_the_number_of_envs(name):
+    for n_envs in (1, 16):
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+        study.enqueue_trial({"doublings_of_n_steps": 1})
+        (trial := study.ask()).set_user_attr("config", {"n_envs": n_envs})
+        assert get_algorithm(name).search_space(trial)["n_steps"] * n_envs == 2048

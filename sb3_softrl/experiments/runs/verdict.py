@@ -13,6 +13,8 @@ from sb3_softrl.experiments.runs.trust import resume_command
 RANDOM = "eval/random_reward"
 # The last two stretches of this share of the steps are compared. A rise counts from this share of the whole gain on.
 _STRETCH, _LEAST_RISE, _FEWEST_EPISODES = 0.15, 0.03, 3
+# A rise of this share is no plateau, even if noise could explain it.
+_LARGE_RISE = 0.2
 
 
 def format_return(value: float) -> str:
@@ -30,7 +32,9 @@ def is_rising(folder: Path) -> bool | None:
     # The first episodes may be so bad that any later gain would look small beside their distance.
     rise, gain = last.mean() - before.mean(), last.mean() - np.median(returns[ages >= ages.max() - 1])
     noise = np.hypot(stats.sem(last), stats.sem(before))
-    return bool(rise > max(2 * noise, _LEAST_RISE * min(abs(gain), abs(last.mean()))))
+    if rise > max(2 * noise, _LEAST_RISE * min(abs(gain), abs(last.mean()))):
+        return True
+    return None if rise > _LARGE_RISE * max(abs(gain), abs(last.mean())) else False
 
 
 def trend(rising: bool | None) -> str:
@@ -54,6 +58,6 @@ def verdict(run: Run) -> str:
         lines.append(f"Mean {key!r}: {', '.join(costs)}; limit {limit:g}.")
     if "rollout/ep_rew_mean" in curves:
         lines.append(trend(rising := is_rising(run.path)))
-        if rising:
+        if rising is not False:
             lines.append(f"To train it longer: {resume_command(run)} -n {run.config['n_timesteps']}")
     return "\n".join(lines)
