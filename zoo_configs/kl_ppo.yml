@@ -1,5 +1,5 @@
 # KLPPO. A key that is left out takes the default of the class.
-# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
+# A block whose learning rate is for the env's own units turns autoscale off.
 
 default:
   policy: MlpPolicy
@@ -109,9 +109,11 @@ PendulumNoVel-v1:
   gae_lambda: 0.95
   autoscale: false
 
+# At gamma 0.99 most seeds learn to sprint and fall.
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
+  gamma: 0.995
 
 Walker2d-v5:
   policy: MlpPolicy

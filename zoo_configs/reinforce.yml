@@ -1,5 +1,5 @@
 # REINFORCE. A key that is left out takes the default of the class.
-# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
+# A block whose learning rate is for the env's own units turns autoscale off.
 
 default:
   policy: MlpPolicy
