@@ -46,8 +46,11 @@ _WITH_A_NUMBER = {"munchausen": 0.0, "n_steps": 1, "exploration_final_eps": 0.0,
 # With exploration_fraction=None, ε falls over this share of the budget, or over this many steps if they are more.
 _EXPLORING_SHARE, _FEWEST_EXPLORING = 0.3, 10_000
 _USUAL_BUDGET = 100_000
-# It then stays at one random action an episode, or at most this, and falls again over this last share of the budget.
+# It then stays at one random action an episode, or at the share of episodes that are stuck, but at most at this. It
+# falls again over this last share of the budget.
 _MOST_LASTING, _SETTLING_SHARE = 0.3, 1 / 3
+# The share of stuck episodes is a moving mean over about this many.
+_STUCK_EPISODES = 20
 # In `learn_offline`, weights decay as in AdamW: by this times the dataset's features per step, or at most by this.
 _DECAY, _MOST_DECAY = 700.0, 2.0
 
@@ -100,6 +103,9 @@ class SoftDQN(SoftOffPolicyAlgorithm):
     _implied_n_steps: int | None = None
     # For each env: the steps for which it still holds a random action, and that action; or nothing.
     _holds: list[list[Any]] = []  # noqa: RUF012
+    # An episode is stuck if its time runs out on a lower reward than the one on which an episode last terminated.
+    _stuck_share = 0.0
+    _ending_reward: float | None = None
 
     def __init__(
         self,
@@ -289,15 +295,26 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         ahead = 1 - elapsed / fraction if elapsed < fraction else 0.0
         rate = ahead * self.exploration_initial_eps + (1 - ahead) * self.exploration_final_eps
         if self.exploration_fraction is None and self.exploration_final_eps:
-            lasting = min(self._agent.normalizer.rewards.ending_share, _MOST_LASTING)
+            lasting = min(max(self._agent.normalizer.rewards.ending_share, self._stuck_share), _MOST_LASTING)
             rate = max(rate, lasting * min(progress_remaining / _SETTLING_SHARE, 1))
         return rate
 
     def _on_step(self) -> None:
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
-        for env in self._collector.ended if self._holds and self._collector else ():
-            self._holds[env] = []
+        collector: Any = self._collector
+        for env in collector.ended if collector else ():
+            _, rewards, _, infos = collector.results
+            self._note_ending(float(rewards[env]), infos[env].get("TimeLimit.truncated", False))
+            if self._holds:
+                self._holds[env] = []
         super()._on_step()
+
+    def _note_ending(self, reward: float, timed_out: bool) -> None:
+        """Where some starts never reach the end that others reach, the way there has not been tried yet."""
+        if not timed_out:
+            self._ending_reward = reward
+        stuck = self._ending_reward is not None and reward < self._ending_reward
+        self._stuck_share += (stuck - self._stuck_share) / _STUCK_EPISODES
 
     def _inform_agent(self) -> None:
         settings = self._agent.__dict__  # A module's own `__setattr__` is slow, and this runs at every step.

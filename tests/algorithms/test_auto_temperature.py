@@ -153,3 +153,22 @@ def test_epsilon_falls_under_an_endless_budget_as_under_the_default_one():
         return model.learn(budget, lambda *_: model.num_timesteps < 600).exploration_rate
 
     assert rate(np.inf) == pytest.approx(rate(100_000)) == pytest.approx(1 - 0.99 * 600 / 30_000)
+
+
+@pytest.mark.parametrize(("prize", "lasting"), [(20, 0.25), (-1, 0.02), (-20, 0.02)])
+def test_exploration_lasts_while_some_episodes_time_out_short_of_a_prize(prize, lasting):
+    class Errand(Noise):
+        """Every fourth episode runs out of time. A step costs 1, except the one that terminates."""
+
+        episode = 0
+
+        def step(self, action):
+            observation, _, *ends, info = super().step(action)
+            self.episode += (over := any(ends))
+            arrives = over and self.episode % 4 > 0
+            return observation, prize if arrives else -1, arrives, over and not arrives, info
+
+    small("SoftDQN", Errand(length=40), train_freq=200).learn(2400).save(file := io.BytesIO())
+    model = load(file)
+    model._total_timesteps = 10**6
+    assert model.exploration_schedule(0.5) == pytest.approx(lasting, abs=0.02)
