@@ -77,12 +77,12 @@ bench: $(READY) $(PEERS:%=.venv-%/.ready)
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.logs_scale
 	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.tabular_scale
 
 # This takes hours. Run again, it keeps the finished runs in logs/ and resumes the others.
 results: $(READY)
 	$(BIN)/python -m benchmarks.defaults --env LunarLander-v3 --jobs 1
 	$(BIN)/python -m benchmarks.curves
-	$(BIN)/pip install --quiet -c constraints.txt minigrid
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.configs
 	$(BIN)/python -m benchmarks.limits

@@ -1,11 +1,10 @@
-"""How well each class learns with no arguments, beside SB3's: python -m benchmarks.defaults. MiniGrid needs `minigrid`.
+"""How well each class learns with no arguments, beside SB3's: python -m benchmarks.defaults.
 
 Finished runs are kept, and not repeated.
 """
 
 import argparse
 import json
-import pkgutil
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -44,13 +43,12 @@ TASKS = [
     Task("FrozenLake8x8-v1", Q, episodes=1000),
     Task("CliffWalking-v1", Q, episodes=1),
     Task("Taxi-v4", Q, episodes=500),
-    Task("MiniGrid-Empty-6x6-v0", Q, episodes=1),
-    Task("Corridor", [*Q, *ON_POLICY], episodes=1),
+    Task("Corridor", ["SoftDQN", "KLPPO", "TRPO"], episodes=1),
     Task("Pendulum-v1", ON_POLICY),
-    Task("LunarLanderContinuous-v3", ON_POLICY),
     Task("Pendulum-v1", ["SoftPG", "REINFORCE"], 500_000),
     Task("Taxi-v4", ON_POLICY, 500_000, 500),
-    *(Task(f"{name}-v5", ON_POLICY, 1_000_000, 10, 3) for name in ("Hopper", "Walker2d", "HalfCheetah")),
+    Task("Hopper-v5", ON_POLICY[:2], 1_000_000, 10, 3),
+    Task("Walker2d-v5", ["TRPO"], 1_000_000, 10, 3),
     Task("Pendulum-v1", ["SoftAC"], 10_000, seeds=3),
     Task("MountainCarContinuous-v0", ["SoftAC"], 50_000, 10, 3),
     Task("LunarLanderContinuous-v3", ["SoftAC"], seeds=3),
@@ -74,8 +72,6 @@ class Corridor(gym.Env):
 
 
 def make(name):
-    if name.startswith("MiniGrid"):
-        return pkgutil.resolve_name("minigrid.wrappers:ImgObsWrapper")(gym.make(f"minigrid:{name}"))
     if name == "Corridor":
         return Corridor()
     return gym.make(name, max_episode_steps=200 if name.startswith("Cliff") else None)

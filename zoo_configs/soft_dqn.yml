@@ -52,9 +52,26 @@ MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
 
+# One step's action changes the return by little. Munchausen's term widens those gaps tenfold.
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: !!float 1e5
+  n_envs: 4
+  temperature: 0.02
+  prior: uniform
+  munchausen: 0.9
+  double_q: true
+  n_steps: 8
+  gamma: 0.99
+  batch_size: 128
+  train_freq: 4
+  gradient_steps: 8
+  target_update_interval: 32
+  learning_rate: lin_2e-3
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.02
+  policy_kwargs: "dict(net_arch=[128, 128])"
+  autoscale: false
 
 Taxi-v4:
   policy: MlpPolicy

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
 
@@ -303,14 +304,18 @@ class SoftDQN(SoftOffPolicyAlgorithm):
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         collector: Any = self._collector
         for env in collector.ended if collector else ():
-            _, rewards, _, infos = collector.results
-            self._note_ending(float(rewards[env]), infos[env].get("TimeLimit.truncated", False))
+            if isinstance(self.observation_space, spaces.Discrete):
+                _, rewards, _, infos = collector.results
+                self._note_ending(float(rewards[env]), infos[env].get("TimeLimit.truncated", False))
             if self._holds:
                 self._holds[env] = []
         super()._on_step()
 
     def _note_ending(self, reward: float, timed_out: bool) -> None:
-        """Where some starts never reach the end that others reach, the way there has not been tried yet."""
+        """Where some starts never reach the end that others reach, the way there has not been tried yet.
+
+        This is for numbered states, each of which must be tried by itself. On LunarLander it gained nothing.
+        """
         if not timed_out:
             self._ending_reward = reward
         stuck = self._ending_reward is not None and reward < self._ending_reward

@@ -168,7 +168,7 @@ def test_exploration_lasts_while_some_episodes_time_out_short_of_a_prize(prize, 
             arrives = over and self.episode % 4 > 0
             return observation, prize if arrives else -1, arrives, over and not arrives, info
 
-    small("SoftDQN", Errand(length=40), train_freq=200).learn(2400).save(file := io.BytesIO())
+    small("SoftDQN", Errand(spaces.Discrete(4), length=40), train_freq=200).learn(2400).save(file := io.BytesIO())
     model = load(file)
     model._total_timesteps = 10**6
     assert model.exploration_schedule(0.5) == pytest.approx(lasting, abs=0.02)
