@@ -87,8 +87,7 @@ CartPoleNoVel-v1:
   learning_rate: lin_0.001
   clip_range: lin_0.2
   policy_kwargs: "dict(ortho_init=False, activation_fn=nn.ReLU, lstm_hidden_size=64, net_arch=[64])"
-  kl_coef: 0
-  kl_target: null
+  kl_target: 0.01
   autoscale: false
 
 PendulumNoVel-v1:

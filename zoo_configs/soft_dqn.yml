@@ -25,7 +25,7 @@ atari:
 
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: !!float 1e5
+  n_timesteps: !!float 5e4
 
 Acrobot-v1:
   policy: MlpPolicy

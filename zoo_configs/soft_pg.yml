@@ -1,5 +1,5 @@
 # SoftPG. A key that is left out takes the default of the class.
-# A block whose learning rate is for the env's own units turns autoscale off.
+# The tuned blocks' learning rates are for the env's own units, so they turn autoscale off.
 
 default:
   policy: MlpPolicy
@@ -25,10 +25,9 @@ Acrobot-v1:
   autoscale: false
 
 # Adam's usual momentum of 0.9 follows the gradients of earlier policies, which slows learning here.
-# After 200,000 steps, many seeds still hover and do not land.
 LunarLander-v3:
   policy: MlpPolicy
-  n_timesteps: !!float 5e5
+  n_timesteps: !!float 2e5
   n_envs: 8
   normalize: true
   n_steps: 32

@@ -54,7 +54,7 @@ def test_a_run_is_collected_imitated_and_trained_further(tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     common = "--env", "CartPole-v1", "--seed", 0, "--eval-episodes", 1
     first = softrl(capsys, "train", "--algo", "kl_ppo", "-n", 64, "-params", "n_steps:64", "normalize:True", *common)
-    data = Dataset.load(softrl(capsys, "collect", first, "-o", "logs.npz", "--episodes", 5))
+    data = Dataset.load(softrl(capsys, "collect", first, "-o", "logs.npz", "--episodes", 30))
     model, env = load_run(first)
     probabilities = model.action_probabilities(env.normalize_obs(data.observations))[np.arange(len(data)), data.actions]
     assert data.probabilities == pytest.approx(probabilities) and (data.rewards == 1).all()

@@ -129,8 +129,9 @@ def behaviour(name, model):
     """Numbers from one seeded episode, which depend on all that the file must keep in order to act."""
     env, state, numbers = Masked() if name == "idle" else ENVS[name](), None, []
     observation, _ = env.reset(seed=0)
+    allowed = {"action_masks": np.ones(env.action_space.n, bool)} if name in ("masks", "idle") else {}
     for _ in range(3):
-        action, state = model.predict(observation, state, deterministic=True)
+        action, state = model.predict(observation, state, deterministic=True, **allowed)
         if isinstance(model, SoftQL):  # Its search for the best action is not part of the file.
             action = np.float32([420])
             numbers += np.ravel(model.q_values(observation, action)).tolist()
