@@ -30,13 +30,13 @@ LunarLander-v3:
   n_timesteps: !!float 2e5
   n_envs: 8
   normalize: true
-  n_steps: 32
+  n_steps: 16
   gamma: 0.997
-  gae_lambda: 0.92
+  gae_lambda: 0.95
   temperature: 0
   ent_coef: lin_0.02
-  learning_rate: lin_3e-3
-  n_critic_updates: 16
+  learning_rate: lin_2e-3
+  n_critic_updates: 8
   normalize_advantage: true
   policy_kwargs: "dict(activation_fn=nn.ReLU, optimizer_kwargs=dict(betas=(0.3, 0.99), eps=1e-5))"
   autoscale: false

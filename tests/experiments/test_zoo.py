@@ -106,7 +106,7 @@ def test_the_zoo_trains_enjoys_and_tunes_our_algorithms_and_we_read_its_folders(
             (table,) = folder.glob(f"tuning/{algo}/report_*.csv")
             (trial,) = csv.DictReader(table.read_text().splitlines())
             assert trial["state"] == "COMPLETE"
-            assert float(trial["value"]) < 0 < float(trial["params_learning_rate"])
+            assert float(trial["value"]) < 0 and abs(int(trial["params_doublings_of_learning_rate"])) <= 2
 
     for algo in ("kl_ppo", "trpo"):
         with subtests.test("its folders open with their wrappers and normaliser", algo=algo):
